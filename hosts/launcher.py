@@ -11,7 +11,6 @@ import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from importlib import resources
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -19,6 +18,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from stallwise.hosts.local import end_child, start
+from stallwise.hosts.shipping import ship
 from stallwise.hosts.standalone.relay import UNWRITABLE, post, receive
 from stallwise.hosts.standalone.supervise import PALS_RANK, TASK_VARIABLES, Output
 from stallwise.schemas.errors import CaptureError
@@ -71,15 +71,6 @@ class Launcher:
         return found[1] if found else None
 
 
-def _install_relay(folder: Path) -> Path:
-    package = resources.files("stallwise.hosts.standalone")
-    (modules := folder / "stallwise" / "hosts" / "standalone").mkdir(parents=True)
-    for name in ("supervise.py", "serving.py", "ports.py"):
-        (modules / name).write_bytes(package.joinpath(name).read_bytes())
-    (relay := folder / "relay.py").write_bytes(package.joinpath("relay.py").read_bytes())
-    return relay
-
-
 class LauncherSession:
     def __init__(self, launcher: Launcher, python: str) -> None:
         self.launcher, self.python = launcher, python
@@ -93,7 +84,7 @@ class LauncherSession:
             *launcher.words,
             python,
             "-EBS",
-            str(_install_relay(self._folder)),
+            str(ship("stallwise.hosts.standalone.relay", self._folder)),
             *filter(None, [launcher.asked_tasks]),
         ]
         try:

@@ -38,6 +38,7 @@ class Trial(BaseModel):
     failure: Literal["wrong", "failed"] | None = None
     reason: str | None = None  # for a failure: enough to mend the candidate
     checked: bool = False
+    unchecked: str | None = None  # why a comparison that it passed proves too little, with a remedy
     max_error: float | None = None
     # One of each for every round. The two of a round ran one after the other, in alternating order.
     times_us: list[float] = []

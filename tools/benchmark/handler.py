@@ -1,10 +1,8 @@
 import os
 from pathlib import Path
 
-from stallwise.backends.benchmark.functions import run_functions
 from stallwise.backends.reservation import take_turn
 from stallwise.hosts.local import Host
-from stallwise.profiles.command_trials import run_commands
 from stallwise.schemas.benchmark import BenchmarkReply, PythonEntry, Tolerance, Trial, Trials
 from stallwise.schemas.capture import Gpu
 from stallwise.schemas.errors import InputError
@@ -13,6 +11,8 @@ from stallwise.tools.benchmark.entries import Entries, read_entries
 from stallwise.tools.benchmark.reply import reply_for
 from stallwise.tools.common.arguments import DEFAULT_PYTHON
 from stallwise.tools.common.workspace import Workspace
+from stallwise.trials.commands.contest import run_commands
+from stallwise.trials.functions import run_functions
 
 
 def _run(

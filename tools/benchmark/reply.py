@@ -6,7 +6,6 @@ from statistics import median
 
 from pydantic import JsonValue
 
-from stallwise.analysis.benchmark.verdicts import ERROR_RATE, Judgement, judge
 from stallwise.analysis.launches.names import short_names
 from stallwise.analysis.ownership import has_library_name
 from stallwise.schemas.benchmark import BenchmarkReply, CandidateResult, PythonEntry, TimedBy, Trial, Trials
@@ -16,6 +15,8 @@ from stallwise.tools.benchmark import BenchmarkArguments
 from stallwise.tools.benchmark.entries import Entries
 from stallwise.tools.common.budget import CUT_NOTICE, REPLY_BUDGET
 from stallwise.tools.common.opened import MAX_WARNING_BYTES, MAX_WARNINGS
+from stallwise.trials.standalone.sign_test import ERROR_RATE
+from stallwise.trials.verdicts import Judgement, judge
 
 LOOP_PAGE = "skill://optimization-loop/SKILL.md"
 SHOWN_KERNELS = 3

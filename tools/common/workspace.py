@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from stallwise.analysis.launches.window import in_window, launch_meant
-from stallwise.backends.benchmark.driver import loop_command
 from stallwise.backends.registry import collector_for
 from stallwise.backends.reservation import reserve
 from stallwise.hosts.interpreters import Interpreters
@@ -25,6 +24,7 @@ from stallwise.schemas.errors import InputError
 from stallwise.schemas.window import Window
 from stallwise.tools.common.arguments import DEFAULT_PYTHON, RunArguments, SourceArguments
 from stallwise.tools.common.opened import Opened
+from stallwise.trials.loop import loop_command
 
 _RERUN_ARGUMENTS = {
     "command",

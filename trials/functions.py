@@ -22,7 +22,7 @@ _WAITED = f"Single calls from a cold L2 cache until the GPU is idle, with launch
 
 def _install(folder: Path) -> Path:
     folder.mkdir(parents=True, exist_ok=True)
-    for source in resources.files("stallwise.backends.benchmark.standalone").iterdir():
+    for source in resources.files("stallwise.trials.standalone").iterdir():
         if source.name.endswith(".py"):
             (folder / source.name).write_bytes(source.read_bytes())
     return folder / "judge.py"

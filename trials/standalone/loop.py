@@ -9,7 +9,7 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from stallwise.backends.benchmark.standalone.load import EntryError, load_entry, seed_all
+    from stallwise.trials.standalone.load import EntryError, load_entry, seed_all
 else:
     from load import EntryError, load_entry, seed_all
 

@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from stallwise.hosts.standalone.timed_run import MAX_STDOUT_BYTES
 from stallwise.schemas.benchmark import Tolerance
 from stallwise.schemas.errors import InputError
 from stallwise.schemas.units import clip
+from stallwise.trials.standalone.timed_run import MAX_STDOUT_BYTES
 
 MAX_ARRAY_BYTES = 512 << 20
 TEXT_RTOL = 1e-4  # text does not tell its data type, so it is taken for float32

@@ -15,7 +15,7 @@ _FOLDER = "site-packages"
 
 def _install(cache: Path) -> Path:
     """In the store, which a launcher's remote side sees too."""
-    package = resources.files("stallwise.backends.benchmark.standalone")
+    package = resources.files("stallwise.trials.standalone")
     sources = {name: package.joinpath(name).read_bytes() for name in ("load.py", "loop.py")}
     folder = cache / f"loop-{hashlib.sha256(b''.join(sources.values())).hexdigest()[:16]}" / _FOLDER
     folder.mkdir(parents=True, exist_ok=True)

@@ -4,12 +4,12 @@ import json
 import shutil
 from contextlib import suppress
 from dataclasses import dataclass
-from importlib import resources
 from pathlib import Path
 
 from stallwise.backends.failures import TAIL_LINES, quote
 from stallwise.backends.interfaces import Collector
 from stallwise.hosts.local import Finished, Host, at_fault
+from stallwise.hosts.shipping import ship_once
 from stallwise.hosts.standalone.supervise import TASK_VARIABLES
 from stallwise.schemas.capture import CaptureRequest
 from stallwise.schemas.errors import CaptureError, InputError
@@ -36,17 +36,17 @@ class Runner:
     def __init__(self, host: Host, folder: Path, output: str | None) -> None:
         self.host, self._folder, self._output = host, folder, output
         self._scratch = folder / "run"
+        self._script = ship_once("stallwise.trials.standalone.timed_run", folder.parent.parent / "cache")
 
     def _prepare(self, argv: list[str]) -> list[str]:
         for path in self._folder.iterdir():
             shutil.rmtree(path) if path.is_dir() else path.unlink()
         self._scratch.mkdir()
-        script, request = self._scratch / "timed_run.py", self._scratch / "request.json"
-        script.write_bytes(resources.files("stallwise.hosts.standalone").joinpath(script.name).read_bytes())
+        request = self._scratch / "request.json"
         file = None if self._output == STDOUT else self._output
         facts = {"argv": argv, "file": file, "tasks": self.host.tasks, "rank_variables": list(TASK_VARIABLES)}
         request.write_text(json.dumps(facts))
-        return [self.host.python, "-IBS", str(script), str(request)]
+        return [self.host.python, "-EsS", str(self._script), str(request)]
 
     def _printed(self, task: int) -> bytes:
         with suppress(FileNotFoundError):

@@ -5,11 +5,11 @@ import io
 import numpy as np
 import pytest
 
-from stallwise.backends.benchmark.commands import CommandFailed, Runner
-from stallwise.backends.benchmark.printed_numbers import compare, numbers_in
 from stallwise.hosts.local import Host
 from stallwise.schemas.benchmark import Tolerance
 from stallwise.schemas.errors import InputError
+from stallwise.trials.commands.printed_numbers import compare, numbers_in
+from stallwise.trials.commands.runner import CommandFailed, Runner
 
 
 @pytest.fixture

@@ -11,9 +11,9 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from stallwise.backends.benchmark.standalone import arrays, tolerance
-    from stallwise.backends.benchmark.standalone.gpu import GpuError
-    from stallwise.backends.benchmark.standalone.load import EntryError, load_entry, seed_all
+    from stallwise.trials.standalone import arrays, tolerance
+    from stallwise.trials.standalone.gpu import GpuError
+    from stallwise.trials.standalone.load import EntryError, load_entry, seed_all
 else:
     import arrays
     import tolerance

@@ -5,11 +5,11 @@ from contextlib import closing
 
 import pytest
 
-from stallwise.backends.benchmark.functions import run_functions
 from stallwise.hosts.interpreters import Interpreters
 from stallwise.hosts.local import Host
 from stallwise.schemas.benchmark import PythonEntry, Tolerance
 from stallwise.schemas.errors import InputError
+from stallwise.trials.functions import run_functions
 
 RANDOM = "def inputs(): return (np.random.rand(64, 256).astype('float32'),)\n"
 

@@ -9,11 +9,7 @@ from statistics import median
 
 import numpy as np
 
-from stallwise.analysis.benchmark.steps import Steps, equally_many, moved_share, paired_steps, steps_of
-from stallwise.analysis.benchmark.verdicts import judge
 from stallwise.analysis.timeline.scope import Scope, scope_of
-from stallwise.backends.benchmark.commands import STDOUT, CommandFailed, Run, Runner
-from stallwise.backends.benchmark.printed_numbers import Comparison, Numbers, compare, numbers_in, read_output
 from stallwise.backends.registry import COLLECTORS
 from stallwise.hosts.local import Host
 from stallwise.profiles.merge import read_profile
@@ -21,6 +17,10 @@ from stallwise.schemas.benchmark import TimedBy, Tolerance, Trial, Trials
 from stallwise.schemas.capture import Gpu
 from stallwise.schemas.errors import CaptureError, InputError, StallwiseError
 from stallwise.schemas.units import format_duration, shorten
+from stallwise.trials.commands.printed_numbers import Comparison, Numbers, compare, numbers_in, read_output
+from stallwise.trials.commands.runner import STDOUT, CommandFailed, Run, Runner
+from stallwise.trials.commands.steps import Steps, equally_many, moved_share, paired_steps, steps_of
+from stallwise.trials.verdicts import judge
 
 MIN_ROUNDS = 3
 MAX_ROUNDS = 60

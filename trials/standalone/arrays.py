@@ -14,7 +14,7 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from stallwise.backends.benchmark.standalone.gpu import Gpu
+    from stallwise.trials.standalone.gpu import Gpu
 else:
     from gpu import Gpu
 

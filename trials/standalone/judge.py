@@ -18,12 +18,12 @@ from statistics import median
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from stallwise.backends.benchmark.standalone.arrays import Exchange, size_of
-    from stallwise.backends.benchmark.standalone.contestant import Contestant
-    from stallwise.backends.benchmark.standalone.evidence import Evidence
-    from stallwise.backends.benchmark.standalone.referee import Referee
-    from stallwise.backends.benchmark.standalone.watch import Watch
-    from stallwise.backends.benchmark.standalone.workers import Failure, Worker
+    from stallwise.trials.standalone.arrays import Exchange, size_of
+    from stallwise.trials.standalone.contestant import Contestant
+    from stallwise.trials.standalone.evidence import Evidence
+    from stallwise.trials.standalone.referee import Referee
+    from stallwise.trials.standalone.watch import Watch
+    from stallwise.trials.standalone.workers import Failure, Worker
 
     Times = dict[int | None, float]  # of one round, by candidate
 else:

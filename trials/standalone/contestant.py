@@ -12,10 +12,10 @@ from time import clock_gettime_ns, perf_counter_ns, pthread_getcpuclockid  # bou
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from stallwise.backends.benchmark.standalone import arrays
-    from stallwise.backends.benchmark.standalone.gpu import GpuError
-    from stallwise.backends.benchmark.standalone.kernels import kernels_of
-    from stallwise.backends.benchmark.standalone.load import load_entry, seed_all
+    from stallwise.trials.standalone import arrays
+    from stallwise.trials.standalone.gpu import GpuError
+    from stallwise.trials.standalone.kernels import kernels_of
+    from stallwise.trials.standalone.load import load_entry, seed_all
 else:
     import arrays
     from gpu import GpuError

@@ -5,8 +5,9 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from stallwise.analysis.benchmark.verdicts import gain_of, judge
 from stallwise.schemas.benchmark import Trial
+from stallwise.trials.standalone.sign_test import gain_of
+from stallwise.trials.verdicts import judge
 
 NOISES = {
     "steady": lambda random, rounds: np.exp(random.normal(0, 0.01, rounds)),
@@ -53,8 +54,8 @@ def test_same_needs_a_narrow_interval():
 def test_the_interval_is_the_sign_tests_and_widens_with_the_candidates():
     trial = Trial(baseline_times_us=list(range(1, 21)), times_us=[1] * 20)
     # P(at most 2 of 20 on one side) is 0.0004 both ways, and P(at most 1) is 0.00004.
-    assert gain_of(trial, 1)[1:3] == pytest.approx((3, 18))
-    assert gain_of(trial, 16)[1:3] == pytest.approx((2, 19))
+    assert gain_of(trial.baseline_times_us, trial.times_us, 1)[1:3] == pytest.approx((3, 18))
+    assert gain_of(trial.baseline_times_us, trial.times_us, 16)[1:3] == pytest.approx((2, 19))
 
 
 def test_a_doubt_or_a_single_round_allows_no_verdict():

@@ -12,7 +12,7 @@ from ctypes import POINTER, byref, c_char_p, c_size_t, c_uint32, c_uint64, c_voi
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from stallwise.backends.benchmark.standalone.gpu import mapped_library
+    from stallwise.trials.standalone.gpu import mapped_library
 else:
     from gpu import mapped_library
 

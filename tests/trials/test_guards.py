@@ -6,10 +6,10 @@ from statistics import median
 
 import pytest
 
-from stallwise.backends.benchmark.functions import run_functions
 from stallwise.hosts.interpreters import Interpreters
 from stallwise.hosts.local import Host
 from stallwise.schemas.benchmark import PythonEntry, Tolerance
+from stallwise.trials.functions import run_functions
 
 PROBLEM = """
 import numpy as np

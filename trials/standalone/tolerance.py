@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
-    from stallwise.backends.benchmark.standalone.arrays import Spec, dense, namespace
+    from stallwise.trials.standalone.arrays import Spec, dense, namespace
 else:
     from arrays import Spec, dense, namespace
 

@@ -1,1 +1,0 @@
-"""From the times and outputs of a benchmark to its verdicts."""

@@ -1,0 +1,1 @@
+"""Commands against a baseline command: their runs, their output and their steps."""
