@@ -66,9 +66,9 @@ class CandidateResult(Row):
     verdict: BenchmarkVerdict
     """`undecided` means too noisy to tell; `failed`, that it raised, crashed or hung."""
     reason: str | None = None
-    """Where the output differs, the first error, or why there is no verdict."""
+    """Where the output differs, the first error, or why there is no verdict or no check."""
     checked: bool
-    """Whether its output was compared with the baseline's."""
+    """Whether its output was compared with the baseline's, closely enough to show a small error."""
     time_us: float | None = None
     """Its median time. Null if it is wrong or failed."""
     speedup: float | None = None

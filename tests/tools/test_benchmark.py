@@ -100,10 +100,24 @@ def test_the_best_is_profiled_next_and_borrowed_kernels_are_named():
     assert reply.summary.startswith("b.py is 9.00x faster")
 
 
-def test_a_long_reply_keeps_every_result():
-    trials = [timed(1, "k" * 900)] + [Trial(failure="failed", reason="é\n" * 9000)] * (MAX_CANDIDATES - 1)
+def test_a_check_that_proves_too_little_says_why():
+    blunt = timed(1, "new").model_copy(update={"unchecked": "It is all NaN."})
+    reply = reply_of([blunt], ["a.py"])
+    assert (reply.best, reply.results[0].checked, reply.results[0].reason) == ("a.py", False, "It is all NaN.")
+    assert reply.summary.endswith("It is unchecked. It is all NaN.")
+    assert reply.warnings == ["a.py: Faster, but unchecked. It is all NaN."]
+    doubted = reply_of([blunt.model_copy(update={"doubt": "The GPU is shared."})], ["a.py"])
+    assert doubted.results[0].reason == "The GPU is shared. It is all NaN."
+
+
+@pytest.mark.parametrize("fail", [True, False])
+def test_a_long_reply_keeps_every_result(fail):
+    wordy = timed(1.2345, *(letter * 900 for letter in "abc")).model_copy(update={"unchecked": "why " * 900})
+    trials = [wordy] + [Trial(failure="failed", reason="é\n" * 9000) if fail else wordy] * (MAX_CANDIDATES - 1)
     reply = reply_of(trials, [f"{'x' * 3000}{number}.py" for number in range(MAX_CANDIDATES)])
-    assert len(reply.results) == MAX_CANDIDATES
+    assert [result.candidate.rpartition("x")[2] for result in reply.results] == [f"{n}.py" for n in range(16)]
+    assert all(len(result.speedup_range) == 2 for result in reply.results if result.verdict == "faster")
+    assert "add `function` as before" in reply.next[0].why
     assert len(reply.model_dump_json()) < 8000
 
 

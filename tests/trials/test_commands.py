@@ -6,16 +6,23 @@ import numpy as np
 import pytest
 
 from stallwise.hosts.local import Host
+from stallwise.profiles.store import Store
 from stallwise.schemas.benchmark import Tolerance
 from stallwise.schemas.errors import InputError
 from stallwise.trials.commands.printed_numbers import compare, numbers_in
-from stallwise.trials.commands.runner import CommandFailed, Runner
+from stallwise.trials.commands.recovery import Recovery
+from stallwise.trials.commands.runner import CommandFailed, runner_for
 
 
 @pytest.fixture
-def runner(tmp_path):
-    (tmp_path / "draft").mkdir()
-    return lambda output, timeout_s=30: Runner(Host(tmp_path, timeout_s=timeout_s), tmp_path / "draft", output)
+def runner(tmp_path, home):
+    (folder := home / "draft").mkdir()
+
+    def make(output, timeout_s=30):
+        with runner_for(Host(tmp_path, timeout_s=timeout_s), folder, output, Recovery(Store(home))) as made:
+            return made
+
+    return make
 
 
 def npy(array):
@@ -40,7 +47,7 @@ def test_a_file_is_fresh_and_the_users_own_comes_back(runner, tmp_path):
     assert runner("out").run(["true"]).output is None
     with pytest.raises(CommandFailed, match="had not ended after 1 s"):
         runner("out", 1).run(["sh", "-c", "echo 2 > out; sleep 60"])
-    assert [path.read_text() for path in tmp_path.glob("out*")] == ["mine"]
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]
 
 
 def test_a_folder_is_no_output(runner, tmp_path):

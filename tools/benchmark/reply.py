@@ -1,6 +1,7 @@
 """A benchmark's verdicts in words, with what limits them and the call to make next."""
 
 from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 from statistics import median
 
@@ -13,7 +14,7 @@ from stallwise.schemas.reply import Next
 from stallwise.schemas.units import format_duration, shorten
 from stallwise.tools.benchmark import BenchmarkArguments
 from stallwise.tools.benchmark.entries import Entries
-from stallwise.tools.common.budget import CUT_NOTICE, REPLY_BUDGET
+from stallwise.tools.common.budget import within_budget
 from stallwise.tools.common.opened import MAX_WARNING_BYTES, MAX_WARNINGS
 from stallwise.trials.standalone.sign_test import ERROR_RATE
 from stallwise.trials.verdicts import Judgement, judge
@@ -21,16 +22,7 @@ from stallwise.trials.verdicts import Judgement, judge
 LOOP_PAGE = "skill://optimization-loop/SKILL.md"
 SHOWN_KERNELS = 3
 NAME_BYTES = 80
-MAX_CALL_BYTES = 1200
-# The bytes that a reason, a candidate's entry and a warning keep, and the kernels shown, until the reply fits.
-_CUTS = (
-    (1500, 1000, MAX_WARNING_BYTES, SHOWN_KERNELS),
-    (600, 600, MAX_WARNING_BYTES, 1),
-    (300, 300, MAX_WARNING_BYTES, 0),
-    (150, 150, 300, 0),
-    (80, 100, 200, 0),
-    (40, 40, 100, 0),
-)
+MAX_TEXT_BYTES = 1500
 _TIMED: dict[TimedBy, str] = {
     "gpu": "a call on the GPU",
     "host": "a call on the host",
@@ -41,11 +33,13 @@ _TIMED: dict[TimedBy, str] = {
 
 def _result(text: str, trial: Trial, judgement: Judgement) -> CandidateResult:
     gain = judgement.gain
+    unchecked = None if trial.failure else trial.unchecked
+    reason = " ".join(filter(None, [judgement.reason, unchecked]))
     return CandidateResult(
         candidate=text,
         verdict=judgement.verdict,
-        reason=judgement.reason,
-        checked=trial.checked,
+        reason=shorten(reason, MAX_TEXT_BYTES) or None,
+        checked=trial.checked and not unchecked,
         time_us=median(trial.times_us) if trial.times_us and not trial.failure else None,
         speedup=gain.speedup if gain else None,
         speedup_range=[gain.low, gain.high] if gain else None,
@@ -68,6 +62,8 @@ def _about(result: CandidateResult, trial: Trial, timed_by: TimedBy) -> str:
         first_line = shorten((result.reason or "").partition("\n")[0], 240).rstrip(".:")
         return f"{name} {'is wrong' if result.verdict == 'wrong' else 'failed'}: {first_line}."
     output = "Its output matches the baseline's." if result.checked else "Its output was not checked."
+    if trial.unchecked:
+        output = f"It is unchecked. {shorten(trial.unchecked, MAX_WARNING_BYTES)}"
     if not (result.speedup and result.speedup_range and result.time_us):
         return f"{name} could not be timed. {output}"
     low, high = result.speedup_range
@@ -96,7 +92,9 @@ def _warnings(results: list[CandidateResult], trials: Trials, judgements: list[J
     for result, trial, judgement in zip(results, trials.candidates, judgements, strict=True):
         found = []
         if result.verdict == "faster":
-            if not result.checked:
+            if trial.unchecked:
+                found.append(f"Faster, but unchecked. {trial.unchecked}")
+            elif not result.checked:
                 found.append("Faster, but unchecked: skipping the work would be faster too. Pass `output`.")
             if trial.kernels and set(trial.kernels) == set(trials.baseline_kernels):
                 found.append(
@@ -112,7 +110,7 @@ def _warnings(results: list[CandidateResult], trials: Trials, judgements: list[J
         for text in found:
             concerned.setdefault(text, []).append(result.candidate)
     named = [f"{shorten(', '.join(names), 2 * NAME_BYTES)}: {text}" for text, names in concerned.items()]
-    warnings = list(dict.fromkeys([*named, *trials.notes]))
+    warnings = [shorten(text, MAX_TEXT_BYTES) for text in dict.fromkeys([*named, *trials.notes])]
     left_out = len(warnings) - MAX_WARNINGS
     return warnings[:MAX_WARNINGS] + ([f"{left_out} more warnings were left out."] if left_out > 0 else [])
 
@@ -129,37 +127,14 @@ def _profile_call(arguments: BenchmarkArguments, entries: Entries, best: int | N
     call |= {"cwd": str(cwd) if arguments.cwd or not arguments.launcher else None}
     call |= arguments.model_dump(include={"gpu", "launcher", "timeout_s"}, exclude_defaults=True)
     call = {name: value for name, value in call.items() if value is not None}
-    to_add = ["env"] if arguments.env else []  # its values may be secrets
-    while len(ascii(call)) > MAX_CALL_BYTES:
-        to_add.append(max(call, key=lambda name: len(ascii(call[name]))))
-        del call[to_add[-1]]
     why = f"See what limits the {'baseline' if best is None else 'best candidate'}"
-    why += f"; add {', '.join(f'`{name}`' for name in to_add)} as before" if to_add else ""
+    why += "; add `env` as before" if arguments.env else ""  # its values may be secrets
     return Next(why=why, tool="profile_application", arguments=call)
 
 
-def _fitted(reply: BenchmarkReply) -> BenchmarkReply:
-    """Every candidate keeps its result."""
-    for step, (reason_bytes, entry_bytes, warning_bytes, kernels) in enumerate(_CUTS):
-        results = [
-            result.model_copy(
-                update={
-                    "candidate": shorten(result.candidate, entry_bytes),
-                    "reason": result.reason and shorten(result.reason, reason_bytes),
-                    "kernels": (result.kernels or [])[:kernels],
-                }
-            )
-            for result in reply.results
-        ]
-        warnings = [shorten(text, warning_bytes) for text in reply.warnings] + ([CUT_NOTICE] if step else [])
-        best = reply.best and shorten(reply.best, entry_bytes)
-        brief = reply.model_copy(update={"results": results, "warnings": warnings, "best": best})
-        if len(brief.model_dump_json().encode()) <= REPLY_BUDGET:
-            break
-    return brief
-
-
-def reply_for(arguments: BenchmarkArguments, entries: Entries, trials: Trials, cwd: Path) -> BenchmarkReply:
+def reply_for(
+    arguments: BenchmarkArguments, entries: Entries, trials: Trials, cwd: Path, about_files: Sequence[str] = ()
+) -> BenchmarkReply:
     judgements = [judge(trial, trials.timed_by, len(trials.candidates)) for trial in trials.candidates]
     results = list(map(_result, arguments.candidates, trials.candidates, judgements))
     best = _best(results)
@@ -174,10 +149,10 @@ def reply_for(arguments: BenchmarkArguments, entries: Entries, trials: Trials, c
         method=trials.method,
         confidence_pct=100 * (1 - ERROR_RATE) if stated else None,
         gpu=trials.gpu,
-        warnings=_warnings(results, trials, judgements),
+        warnings=[*dict.fromkeys(about_files), *_warnings(results, trials, judgements)],
         next=[
             _profile_call(arguments, entries, best, cwd),
             Next(why="What to try next, and when to stop", read=LOOP_PAGE),
         ],
     )
-    return _fitted(reply)
+    return within_budget(reply)

@@ -4,14 +4,12 @@ import shlex
 import time
 from contextlib import suppress
 from dataclasses import dataclass, field
-from pathlib import Path
 from statistics import median
 
 import numpy as np
 
 from stallwise.analysis.timeline.scope import Scope, scope_of
 from stallwise.backends.registry import COLLECTORS
-from stallwise.hosts.local import Host
 from stallwise.profiles.merge import read_profile
 from stallwise.schemas.benchmark import TimedBy, Tolerance, Trial, Trials
 from stallwise.schemas.capture import Gpu
@@ -93,7 +91,12 @@ class _Contest:
         try:
             run, scope = self._execute(self.baseline, "the baseline", timed_by)
         except CommandFailed as error:
-            raise CaptureError(f"The baseline failed; check that it runs by itself. {error}") from None
+            hint = (
+                ""
+                if self.output in (None, STDOUT)
+                else " `output` is set aside during each run, so it cannot be an input."
+            )
+            raise CaptureError(f"The baseline failed; check that it runs by itself.{hint} {error}") from None
         try:
             difference = self._compare(run).difference if self.output else None
         except InputError as error:
@@ -215,12 +218,9 @@ def run_commands(
     output: str | None,
     tolerance: Tolerance,
     gpu: Gpu | None,
-    host: Host,
-    folder: Path,
+    runner: Runner,
 ) -> Trials:
-    if "\0" in (output or ""):
-        raise InputError("`output` holds a NUL character. Name a file, or 'stdout'.")
-    contest = _Contest(baseline, output or None, tolerance, gpu, Runner(host, folder, output or None))
+    contest = _Contest(baseline, output or None, tolerance, gpu, runner)
     candidates = [_Candidate(argv) for argv in commands]
     contest.warm_up(candidates)
     contest.time_rounds(candidates, "step")

@@ -1,18 +1,20 @@
 """One run of a command: its elapsed time, what it printed or wrote, and perhaps its timeline."""
 
 import json
+import secrets
 import shutil
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from stallwise.backends.failures import TAIL_LINES, quote
 from stallwise.backends.interfaces import Collector
 from stallwise.hosts.local import Finished, Host, at_fault
-from stallwise.hosts.shipping import ship_once
 from stallwise.hosts.standalone.supervise import TASK_VARIABLES
 from stallwise.schemas.capture import CaptureRequest
 from stallwise.schemas.errors import CaptureError, InputError
+from stallwise.trials.commands.recovery import Recovery
 
 STDOUT = "stdout"
 
@@ -26,6 +28,7 @@ class Run:
     """Its files last until the next run."""
 
     elapsed_us: float
+    cpu_us: float  # of all its threads and processes
     output: Path | None  # None if none was asked for, or the command wrote none
     timeline: Path | None = None
 
@@ -33,20 +36,25 @@ class Run:
 class Runner:
     """`folder` is a draft in the store, which a launcher's remote side sees too. The runner empties it."""
 
-    def __init__(self, host: Host, folder: Path, output: str | None) -> None:
-        self.host, self._folder, self._output = host, folder, output
+    def __init__(self, host: Host, folder: Path, output: str | None, recovery: Recovery, note: Path | None) -> None:
+        """`note` is for an `output` that is a file."""
+        self.host, self._folder, self._output, self._recovery, self._note = host, folder, output, recovery, note
         self._scratch = folder / "run"
-        self._script = ship_once("stallwise.trials.standalone.timed_run", folder.parent.parent / "cache")
 
     def _prepare(self, argv: list[str]) -> list[str]:
         for path in self._folder.iterdir():
             shutil.rmtree(path) if path.is_dir() else path.unlink()
         self._scratch.mkdir()
-        request = self._scratch / "request.json"
-        file = None if self._output == STDOUT else self._output
-        facts = {"argv": argv, "file": file, "tasks": self.host.tasks, "rank_variables": list(TASK_VARIABLES)}
-        request.write_text(json.dumps(facts))
-        return [self.host.python, "-EsS", str(self._script), str(request)]
+        request: dict[str, object] = {
+            "argv": argv,
+            "file": self._note and self._output,
+            "note": str(self._note),
+            "remote": self.host.local is not self.host,
+            "run": secrets.token_hex(16),
+            "tasks": self.host.tasks,
+            "rank_variables": list(TASK_VARIABLES),
+        }
+        return self._recovery.script_call(self.host, self._scratch, request)
 
     def _printed(self, task: int) -> bytes:
         with suppress(FileNotFoundError):
@@ -56,8 +64,10 @@ class Runner:
     def _failure(self, argv: list[str], task: int, finished: Finished) -> CommandFailed:
         path = self._scratch / f"result-{task}"
         result = json.loads(path.read_text()) if path.exists() and not finished.timed_out else {"code": finished.code}
-        if "no_file" in result:
-            raise InputError(f"output {quote(self._output or '')!r} is no regular file. Name a file, or 'stdout'.")
+        if finished.timed_out and (self._scratch / "waited").exists():
+            result["refused"] = "was in use by another benchmark until `timeout_s` was up. Call again when it is over."
+        if "refused" in result:
+            raise InputError(f"output {quote(self._output or '')!r} {result['refused']}")
         if "not_started" in result:
             return CommandFailed(f"Cannot start {quote(argv[0])!r}: {result['not_started']}. Check its path and mode.")
         how = f"was ended by signal {-result['code']}" if result["code"] < 0 else f"exited with code {result['code']}"
@@ -75,10 +85,12 @@ class Runner:
         output = self._scratch / "file"
         if self._output == STDOUT:
             output.write_bytes(b"\n".join(map(self._printed, range(self.host.tasks))))
-        return Run(1e6 * max(each["elapsed_s"] for each in results), output if output.exists() else None, timeline)
+        elapsed_us, cpu_us = (1e6 * max(each[name] for each in results) for name in ("elapsed_s", "cpu_s"))
+        return Run(elapsed_us, cpu_us, output if output.exists() else None, timeline)
 
     def run(self, argv: list[str]) -> Run:
         ended = self.host.run([self._prepare(argv)] * self.host.tasks, self._folder / "run.log")
+        self._recovery.hear(self._scratch)
         try:
             task = at_fault(ended)
         except CaptureError as error:  # the launcher starts afresh for the next run
@@ -90,5 +102,16 @@ class Runner:
     def record(self, argv: list[str], collector: Collector) -> Run:
         """Raises CaptureError where there is no timeline, whether or not the command is at fault."""
         request = CaptureRequest(command=self._prepare(argv), depth="timeline", timeline_only=True)
-        collected = collector.survey(request, self.host, self._folder)
+        try:
+            collected = collector.survey(request, self.host, self._folder)
+        finally:
+            self._recovery.hear(self._scratch)
         return self._finished(self._folder / collected.parts[0])
+
+
+@contextmanager
+def runner_for(host: Host, folder: Path, output: str | None, recovery: Recovery) -> Iterator[Runner]:
+    if "\0" in (output or ""):
+        raise InputError("`output` holds a NUL character. Name a file, or 'stdout'.")
+    with recovery.turn_at(host, output) if output and output != STDOUT else nullcontext() as note:
+        yield Runner(host, folder, output, recovery, note)
