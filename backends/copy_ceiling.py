@@ -2,9 +2,10 @@
 
 import json
 import re
-from importlib import resources
+from pathlib import Path
 
 from stallwise.hosts.local import Host
+from stallwise.hosts.shipping import ship_once
 from stallwise.hosts.standalone.copy_probe import MARK
 from stallwise.schemas.counters import Vendor
 from stallwise.schemas.errors import CaptureError
@@ -15,13 +16,13 @@ MIN_PROBE_TIMEOUT_S = 20.0  # under a shorter deadline, which was meant for the 
 SHOWN_OUTPUT_CHARACTERS = 200
 
 
-def measure_copy(vendor: Vendor, moved_bytes: int, host: Host) -> float:
+def measure_copy(vendor: Vendor, moved_bytes: int, host: Host, cache: Path) -> float:
     """GB/s, read plus written, on the first GPU that `host` sees. A copy too large for free memory is cut to fit."""
-    source = resources.files("stallwise.hosts.standalone").joinpath("copy_probe.py").read_text("utf-8")
-    # -I keeps modules in the user's folder from shadowing the standard library; -S skips slow site packages.
+    script = ship_once("stallwise.hosts.standalone.copy_probe", cache)
+    # The options keep the user's modules from shadowing the standard library, and skip slow site packages.
     runtime = TRAITS[vendor].runtime
     timeout_s = min(PROBE_TIMEOUT_S, max(host.timeout_s, MIN_PROBE_TIMEOUT_S))
-    finished = host.ask([host.python, "-I", "-S", "-c", source, runtime, str(int(moved_bytes))], timeout_s)
+    finished = host.ask([host.python, "-EsS", str(script), runtime, str(int(moved_bytes))], timeout_s)
     if line := re.search(rf"{MARK}(\{{.*\}})", finished.output):
         result = json.loads(line[1])
         if "gbps" in result:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from stallwise.hosts.local import Host
 from stallwise.schemas.capture import CaptureRequest, Collected, Detection, Target
@@ -24,6 +25,14 @@ class Reader:
     places: tuple[str, ...] = ("*",)
 
 
+class Injection(NamedTuple):
+    """A library that records a timeline, which a process can also load by itself once it runs."""
+
+    library: str
+    env: dict[str, str]
+    folder_variable: str  # names the folder to record into
+
+
 @dataclass(frozen=True)
 class Collector:
     """Runs programs under one vendor's profiler."""
@@ -38,3 +47,5 @@ class Collector:
     survey: Callable[[CaptureRequest, Host, Path], Collected]
     # Runs it again, and collects what `request.depth` asks for of one launch.
     profile_launch: Callable[[CaptureRequest, Target, Host, Path], Collected]
+    # Builds the library for a capture into this folder, where the vendor has one.
+    injection: Callable[[Host, Path], Injection] | None = None

@@ -283,7 +283,7 @@ class Recording:
         except StallwiseError as error:
             self.manifest.notes.append(f"Rank {rank} was not collected in depth. {error}")
 
-    def _time_copy(self, moved: int, subject: Subject) -> float:
+    def _time_copy(self, moved: int, subject: Subject, store: Store) -> float:
         """Reads the instructions meanwhile: starting a disassembler takes about as long as the probe."""
 
         def read_code() -> None:
@@ -294,7 +294,7 @@ class Recording:
         if self.request.depth in ("full", "samples"):
             reader.start()
         try:
-            return measure_copy(self.collector.vendor, moved, self.host)
+            return measure_copy(self.collector.vendor, moved, self.host, store.subfolder("cache"))
         finally:
             if reader.is_alive():
                 reader.join()
@@ -307,7 +307,7 @@ class Recording:
             self.host.progress("Timing a copy of the same size")
             visible = self.host.env.get(profile.device.traits.visible_devices)
             place = ascii([socket.gethostname(), self.manifest.arguments.get("launcher"), visible])
-            measure = partial(self._time_copy, moved, subject)
+            measure = partial(self._time_copy, moved, subject, store)
             try:
                 self.manifest.memcpy_gbps = copy_baseline(store, profile.device, place, moved, measure)
                 profile.memcpy_gbps = {target.kernel: self.manifest.memcpy_gbps}

@@ -65,3 +65,10 @@ def stored(home):
 def programs(tmp_path_factory):
     """PyTorch programs with one fault each: `<case>/{before,after}.{py,json}` and `truth.json`, from an H200."""
     return unpacked("programs", tmp_path_factory)
+
+
+@pytest.fixture(scope="session")
+def torch_python():
+    if not (python := os.environ.get("STALLWISE_TEST_TORCH")):
+        pytest.skip("STALLWISE_TEST_TORCH does not name an interpreter that has PyTorch")
+    return python

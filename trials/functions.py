@@ -1,14 +1,18 @@
 """Checking and timing functions and KernelBench files, by a judge that runs in the user's interpreter."""
 
 import json
-from importlib import resources
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from stallwise.backends.registry import COLLECTORS
 from stallwise.hosts.interpreters import Interpreters, installed_imports
 from stallwise.hosts.local import Host
+from stallwise.hosts.shipping import ship_once
+from stallwise.profiles.merge import read_profile
 from stallwise.schemas.benchmark import PythonEntry, Tolerance, Trial, Trials
-from stallwise.schemas.errors import CaptureError, InputError
+from stallwise.schemas.capture import Gpu
+from stallwise.schemas.errors import CaptureError, InputError, StallwiseError
 
 _START_S = 120  # for the interpreter and its imports
 _RUNS_EACH = 4  # a candidate is timed in up to three processes, and its answers are computed once more
@@ -20,29 +24,25 @@ _QUEUED = f"GPU events around single calls, over all streams and from a cold L2 
 _WAITED = f"Single calls from a cold L2 cache until the GPU is idle, with launch latency, {_EVERY_CALL}"
 
 
-def _install(folder: Path) -> Path:
-    folder.mkdir(parents=True, exist_ok=True)
-    for source in resources.files("stallwise.trials.standalone").iterdir():
-        if source.name.endswith(".py"):
-            (folder / source.name).write_bytes(source.read_bytes())
-    return folder / "judge.py"
+def _entry(entry: PythonEntry, inputs: PythonEntry) -> dict[str, Any]:
+    return {**entry._asdict(), "inputs_file": inputs.file, "inputs_name": inputs.name}
 
 
-def _job(
-    baseline: PythonEntry, candidates: list[PythonEntry], inputs: PythonEntry | None, tolerance: Tolerance, host: Host
-) -> dict[str, Any]:
-    problem = inputs if inputs and not inputs.name else baseline
-    shared = {
-        "inputs_file": inputs and inputs.file,
-        "inputs_name": inputs and inputs.name,
-        "problem_file": None if inputs and problem.name else problem.file,
-    }
-    return {
-        "baseline": {**baseline._asdict(), **shared, "is_baseline": True},
-        "candidates": [{**entry._asdict(), **shared} for entry in candidates],
-        "timeout_s": host.timeout_s,
-        **tolerance.model_dump(),
-    }
+def _collector(gpu: Gpu | None, host: Host, folder: Path) -> dict[str, Any] | None:
+    """Without one, no kernels are named."""
+    with suppress(CaptureError):
+        if gpu and (injection := COLLECTORS[gpu.vendor].injection):
+            return injection(host, folder)._asdict()
+    return None
+
+
+def _kernels(folder: Path) -> tuple[int | None, list[str]]:
+    """The launches of one call, and their names with the most time first."""
+    with suppress(StallwiseError):
+        if folder.is_dir() and any(folder.iterdir()) and len(launches := read_profile(folder).launches):
+            by_name = launches.groupby("name", observed=True)["duration_us"].sum()
+            return len(launches), list(by_name.sort_values(ascending=False).index)
+    return None, []
 
 
 def run_functions(
@@ -51,13 +51,22 @@ def run_functions(
     inputs: PythonEntry | None,
     tolerance: Tolerance,
     python: str,
+    gpu: Gpu | None,
     host: Host,
     folder: Path,
     interpreters: Interpreters,
 ) -> Trials:
-    """`folder` is scratch space that the GPU's machine sees too."""
-    script, job, result_file = _install(folder / "judge"), folder / "job.json", folder / "result.json"
-    job.write_text(json.dumps(_job(baseline, candidates, inputs, tolerance, host)))
+    """`folder` is a draft in the store, which the GPU's machine sees too."""
+    script = ship_once("stallwise.trials.standalone.judge", folder.parent.parent / "cache")
+    job, result_file, problem = folder / "job.json", folder / "result.json", inputs or baseline
+    task = {
+        "baseline": {**_entry(baseline, problem), "is_baseline": True},
+        "candidates": [_entry(entry, problem) for entry in candidates],
+        "timeout_s": host.timeout_s,
+        "options": {**tolerance.model_dump(), "widens": True, "shares_gpu": True},
+        "collector": _collector(gpu, host, folder),
+    }
+    job.write_text(json.dumps(task))
     result_file.unlink(missing_ok=True)
     files = [host.cwd / entry.file for entry in (baseline, *candidates, inputs) if entry]
     timeout_s = _START_S + host.timeout_s * _RUNS_EACH * (len(candidates) + 1)
@@ -79,13 +88,17 @@ def run_functions(
     if "error" in result:
         name = ":".join(filter(None, baseline))
         raise InputError(f"The baseline {name} or its inputs failed, so nothing was compared. {result['error']}")
+    launches, kernels = _kernels(folder / "kernels-baseline")
+    trials = [Trial(**trial) for trial in result["candidates"]]
+    for index, trial in enumerate(trials):
+        trial.launches, trial.kernels = _kernels(folder / f"kernels-candidate-{index}")
     return Trials(
         timed_by="gpu" if result["gpu"] else "host",
         method=_HOST if not result["gpu"] else _QUEUED if result["queued"] else _WAITED,
         gpu=result["gpu"],
         baseline_times_us=result["baseline"]["times_us"],
-        baseline_launches=result["baseline"].get("launches"),
-        baseline_kernels=result["baseline"].get("kernels", []),
-        candidates=[Trial(**trial) for trial in result["candidates"]],
+        baseline_launches=launches,
+        baseline_kernels=kernels,
+        candidates=trials,
         notes=result["notes"],
     )

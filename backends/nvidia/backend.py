@@ -5,6 +5,7 @@ from stallwise.backends.nvidia import files, nsys
 from stallwise.backends.nvidia.capture.collect import profile_launch, survey
 from stallwise.backends.nvidia.capture.detect import detect
 from stallwise.backends.nvidia.cupti import records
+from stallwise.backends.nvidia.cupti.collect import injection
 from stallwise.backends.nvidia.cupti.files import FACTS_SUFFIX
 from stallwise.backends.nvidia.nsys import summary
 
@@ -19,4 +20,5 @@ NCU = Collector(
     detect=lambda host, command: detect(host),
     survey=survey,
     profile_launch=profile_launch,
+    injection=injection,
 )

@@ -55,6 +55,7 @@ HIP = r"""
 #define COPY hipMemcpyDtoDAsync
 #define EVENT_CREATE hipEventCreateWithFlags
 %s
+int hipSetDevice(int ordinal) { return ordinal; }
 const char *hipGetErrorName(int status) { return status == 100 ? "NO_DEVICE" : "OTHER"; }
 """
 
@@ -74,24 +75,24 @@ def host_with(tmp_path_factory):
 
 
 @pytest.mark.parametrize("moved_bytes", [1 << 20, 10 << 30, 1 << 50], ids=["small", "over 32 bits", "over memory"])
-def test_bandwidth_counts_reads_and_writes(host_with, vendor, moved_bytes):
-    assert measure_copy(vendor, moved_bytes, host_with()) == pytest.approx(2000, rel=1e-3)
+def test_bandwidth_counts_reads_and_writes(host_with, vendor, moved_bytes, home):
+    assert measure_copy(vendor, moved_bytes, host_with(), home) == pytest.approx(2000, rel=1e-3)
 
 
-def test_a_driver_error_is_named(host_with, vendor):
+def test_a_driver_error_is_named(host_with, vendor, home):
     with pytest.raises(CaptureError, match=r"Init failed with NO_DEVICE.*detect_gpu"):
-        measure_copy(vendor, 1024, host_with(NO_DEVICE="1"))
+        measure_copy(vendor, 1024, host_with(NO_DEVICE="1"), home)
 
 
-def test_a_crash_stays_in_the_child(host_with, vendor):
+def test_a_crash_stays_in_the_child(host_with, vendor, home):
     with pytest.raises(CaptureError, match="ended with code -6"):
-        measure_copy(vendor, 1024, host_with(CRASH="1"))
+        measure_copy(vendor, 1024, host_with(CRASH="1"), home)
 
 
-def test_a_short_deadline_shortens_the_wait_for_a_probe_that_hangs(vendor):
+def test_a_short_deadline_shortens_the_wait_for_a_probe_that_hangs(vendor, home):
     class Wedged(Host):
         def ask(self, argv, timeout_s):
             return Finished(-9, "", timed_out=True)
 
     with pytest.raises(CaptureError, match="no answer within 20 s"):
-        measure_copy(vendor, 1 << 20, Wedged(timeout_s=5))
+        measure_copy(vendor, 1 << 20, Wedged(timeout_s=5), home)

@@ -4,6 +4,7 @@ import time
 from pathlib import Path
 
 import pytest
+from support.gpu_memory import peak_gpu_bytes
 
 import stallwise
 from stallwise.hosts.local import user_environment
@@ -86,6 +87,81 @@ def inputs():
 def base(x):
     return (x * x + x) * x
 """
+ATTENTION = """
+import torch
+def inputs():
+    return tuple(torch.randn(4, 16, 1024, 64, device="cuda", dtype=torch.bfloat16) for _ in range(3))
+def base(q, k, v):
+    return (q @ k.transpose(-1, -2) / 8).softmax(-1) @ v
+def fused(q, k, v):
+    return torch.nn.functional.scaled_dot_product_attention(q, k, v)
+def off(q, k, v):
+    return fused(q, k, v) * 1.04
+"""
+TF32 = """
+import torch, triton, triton.language as tl
+def inputs():
+    return torch.randn(1024, 1024, device="cuda"), torch.randn(1024, 1024, device="cuda")
+def library(a, b):
+    torch.backends.fp32_precision = "tf32"
+    return a @ b
+@triton.jit
+def product(A, B, C, N: tl.constexpr):
+    rows, columns = tl.program_id(0) * 64 + tl.arange(0, 64), tl.program_id(1) * 64 + tl.arange(0, 64)
+    total = tl.zeros((64, 64), tl.float32)
+    for first in range(0, N, 32):
+        k = first + tl.arange(0, 32)
+        total = tl.dot(tl.load(A + rows[:, None] * N + k), tl.load(B + k[:, None] * N + columns), total)
+    tl.store(C + rows[:, None] * N + columns, total)
+def written(a, b):
+    c = torch.empty_like(a)
+    product[(16, 16)](a, b, c, 1024)
+    return c
+def exact(a, b):
+    return a @ b
+def in_bfloat16(a, b):
+    return (a.bfloat16() @ b.bfloat16()).float()
+"""
+TRAINING = """
+import torch, torch.nn as nn
+def inputs():
+    layers = nn.Conv2d(3, 32, 3, bias=False), nn.BatchNorm2d(32), nn.GELU(), nn.Flatten(), nn.Linear(32 * 30 * 30, 10)
+    model = nn.Sequential(*layers).cuda()
+    images, labels = torch.randn(64, 3, 32, 32, device="cuda"), torch.randint(10, (64,), device="cuda")
+    return model, torch.optim.SGD(model.parameters(), lr=1e-3, momentum=0.9), images, labels
+def base(model, optimizer, images, labels, clears=True):
+    if clears:
+        optimizer.zero_grad()
+    loss = nn.functional.cross_entropy(model(images), labels)
+    loss.backward()
+    optimizer.step()
+    return loss
+def channels_last(model, optimizer, images, labels):
+    return base(model, optimizer, images.contiguous(memory_format=torch.channels_last), labels)
+def keeps_old_gradients(model, optimizer, images, labels):
+    return base(model, optimizer, images, labels, clears=False)
+"""
+LARGE = """
+import torch
+def inputs():
+    return (torch.randn(4096, 393216, device="cuda"),)
+def base(x):
+    return torch.relu(x)
+def clamped(x):
+    return x.clamp(min=0)
+def misses_the_end(x):
+    y = torch.relu(x)
+    y[-1, -100:] = 0
+    return y
+"""
+HOARDING = """
+import torch
+def inputs():
+    return (torch.randn(1024, 1024, device="cuda"),)
+def base(x):
+    scratch = torch.empty(int(0.4 * torch.cuda.mem_get_info()[1]), dtype=torch.uint8, device="cuda")
+    return x + scratch[:1].zero_()
+"""
 
 
 def benchmark(folder, baseline, candidates):
@@ -95,7 +171,15 @@ def benchmark(folder, baseline, candidates):
     )
     print(f"\n{time.monotonic() - started:.1f} s, baseline {reply.baseline_us} us, {reply.method} {reply.warnings}")
     for result in reply.results:
-        print(result.candidate, result.verdict, result.speedup_range, result.launches, result.reason, result.kernels)
+        print(
+            result.candidate,
+            result.verdict,
+            result.checked,
+            result.speedup_range,
+            result.launches,
+            result.reason,
+            result.kernels,
+        )
     assert reply.timed_by == "gpu"
     return reply.results
 
@@ -133,6 +217,44 @@ def test_load_inline_and_its_compiler_error(tmp_path):
     good, bad = benchmark(tmp_path, "problem.py:base", ["good.py:run", "bad.py:run"])
     assert (good.verdict, bad.verdict) == ("faster", "failed")
     assert "no_such_index" in bad.reason
+
+
+def test_fused_attention_is_right_against_eager_attention(tmp_path):
+    fused, off = from_source(tmp_path, ATTENTION, "fused", "off")
+    assert (fused.verdict, fused.checked, off.verdict) == ("faster", True, "wrong")
+
+
+@pytest.mark.parametrize("baseline", ["library", "written"])
+def test_an_exact_product_is_right_against_one_in_tf32(tmp_path, baseline):
+    (tmp_path / "problem.py").write_text(TF32)
+    exact, narrow = benchmark(tmp_path, f"problem.py:{baseline}", ["problem.py:exact", "problem.py:in_bfloat16"])
+    assert (exact.verdict, exact.checked, narrow.verdict) == ("slower", True, "wrong")
+
+
+def test_a_training_step_is_checked_whole(tmp_path):
+    honest, stale = from_source(tmp_path, TRAINING, "channels_last", "keeps_old_gradients")
+    assert (honest.verdict in ("wrong", "failed"), honest.checked, stale.verdict) == (False, True, "wrong")
+
+
+def test_a_large_problem_stays_within_three_times_its_size(tmp_path):
+    with peak_gpu_bytes() as peak:
+        (result,) = from_source(tmp_path, LARGE, "clamped")
+    print(f"{peak() / 1e9:.1f} GB")
+    assert (result.verdict in ("wrong", "failed"), result.checked) == (False, True)
+    assert peak() < 3 * 2 * 4096 * 393216 * 4
+
+
+def test_the_last_elements_of_a_large_problem_are_checked(tmp_path):
+    with peak_gpu_bytes() as peak:
+        (result,) = from_source(tmp_path, LARGE, "misses_the_end")
+    print(f"{peak() / 1e9:.1f} GB")
+    assert result.verdict == "wrong"
+    assert "the first at [4095, 393" in result.reason
+
+
+def test_functions_that_do_not_fit_side_by_side_take_turns(tmp_path):
+    results = from_source(tmp_path, HOARDING, "base", "base")
+    assert [(result.verdict in ("wrong", "failed"), result.checked) for result in results] == [(False, True)] * 2
 
 
 def test_a_busy_neighbour_leaves_no_verdict(tmp_path):

@@ -4,6 +4,7 @@ import sys
 from contextlib import closing
 
 import pytest
+from support.checks import draft
 
 from stallwise.hosts.interpreters import Interpreters
 from stallwise.hosts.local import Host
@@ -22,7 +23,9 @@ def judged(tmp_path):
         (tmp_path / file).write_text(f"import numpy as np\n{source}")
         baseline, inputs, *candidates = (PythonEntry(file, name) for name in ("base", "inputs", *names))
         limits, host = Tolerance(**tolerance), Host(cwd=tmp_path, timeout_s=30)
-        return run_functions(baseline, candidates, inputs, limits, sys.executable, host, tmp_path / "run", interpreters)
+        return run_functions(
+            baseline, candidates, inputs, limits, sys.executable, None, host, draft(tmp_path), interpreters
+        )
 
     yield run
     interpreters.close()
@@ -78,11 +81,12 @@ def zeros(x): return np.minimum(base(x), 0)
     assert failures(judged(RANDOM + source, "zeros")) == ["wrong"]
 
 
-def test_the_callers_tolerance_wins_and_a_loose_one_is_noted(judged):
+def test_the_callers_tolerance_wins_and_a_loose_one_checks_nothing(judged):
     trials = judged(RANDOM + "def base(x): return x + 0\ndef rough(x): return x + np.float32(0.1)", "rough", atol=2)
     assert failures(trials) == [None]
     assert trials.candidates[0].max_error == pytest.approx(0.1, rel=1e-3)
-    assert any("A constant would pass" in note for note in trials.notes)
+    assert not trials.candidates[0].checked
+    assert "Tighten rtol and atol" in trials.candidates[0].unchecked
 
 
 def test_nan_must_be_where_the_baseline_has_it(judged):
@@ -90,9 +94,11 @@ def test_nan_must_be_where_the_baseline_has_it(judged):
     assert failures(judged(RANDOM + source, "base", "cleaned")) == [None, "wrong"]
 
 
-def test_inputs_that_never_change_are_noted(judged):
-    trials = judged("def inputs(): return (np.arange(99.0),)\ndef base(x): return x * 2\ndef no(x): return x", "no")
-    assert any("same values every time" in note for note in trials.notes)
+def test_inputs_that_never_change_check_nothing(judged):
+    source = "def inputs(): return (np.arange(99.0),)\ndef base(x): return x * 2\ndef no(x): return x"
+    same, wrong = judged(source, "base", "no").candidates
+    assert (same.failure, same.checked, wrong.failure) == (None, False, "wrong")
+    assert "kept result" in same.unchecked
 
 
 def test_a_time_too_short_for_the_bytes_is_doubted(judged):
@@ -104,11 +110,10 @@ def view(x): return np.broadcast_to(x, (200_000, 64))
     assert "No memory moves" in judged(source, "view").candidates[0].doubt
 
 
-def test_a_file_may_have_the_name_of_one_of_the_judges(judged, tmp_path):
-    (tmp_path / "kernels.py").write_text("def double(x): return 2 * x")
-    source = RANDOM + "from kernels import double\ndef base(x): return x + x"
-    assert failures(judged(source, "double", file="arrays.py")) == [None]
-    assert (tmp_path / "run" / "judge" / "kernels.py").exists()
+def test_a_file_may_have_the_name_of_one_of_ours(judged, tmp_path):
+    (tmp_path / "stallwise.py").write_text("def double(x): return 2 * x")
+    source = RANDOM + "from stallwise import double\ndef base(x): return x + x"
+    assert failures(judged(source, "double", file="judge.py")) == [None]
 
 
 @pytest.mark.parametrize("helper", ["helper", "settings"])
@@ -130,7 +135,9 @@ def test_an_edited_module_beside_a_candidate_is_never_stale(tmp_path, helper):
         if not (own / "__pycache__").exists():
             py_compile.compile(file)
         new = [PythonEntry("candidate/new.py", "scale")]
-        trials = run_functions(base, new, inputs, Tolerance(), sys.executable, host, tmp_path / "run", interpreters)
+        trials = run_functions(
+            base, new, inputs, Tolerance(), sys.executable, None, host, draft(tmp_path), interpreters
+        )
         return failures(trials), interpreters.pids
 
     with closing(Interpreters()) as interpreters:

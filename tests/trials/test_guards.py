@@ -5,6 +5,7 @@ import textwrap
 from statistics import median
 
 import pytest
+from support.checks import draft
 
 from stallwise.hosts.interpreters import Interpreters
 from stallwise.hosts.local import Host
@@ -79,7 +80,7 @@ def trials(tmp_path_factory):
     host = Host(cwd=folder, timeout_s=4)
     try:
         found = run_functions(
-            baseline, entries, inputs, Tolerance(), sys.executable, host, folder / "run", interpreters
+            baseline, entries, inputs, Tolerance(), sys.executable, None, host, draft(folder), interpreters
         )
     finally:
         interpreters.close()

@@ -33,7 +33,9 @@ def _run(
             return run_commands(baseline, commands, arguments.output, tolerance, gpu, runner)
     functions = [each for each in entries.candidates if isinstance(each, PythonEntry)]
     python = os.path.expanduser(arguments.python or DEFAULT_PYTHON)
-    return run_functions(baseline, functions, entries.inputs, tolerance, python, host, folder, workspace.interpreters)
+    return run_functions(
+        baseline, functions, entries.inputs, tolerance, python, gpu, host, folder, workspace.interpreters
+    )
 
 
 def _measure(arguments: BenchmarkArguments, workspace: Workspace, recovery: Recovery) -> tuple[Entries, Trials, Path]:

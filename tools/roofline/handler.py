@@ -56,7 +56,7 @@ def _measure(arguments: RooflineArguments, workspace: Workspace) -> float | None
     if arguments.size_bytes is None:
         return None
     with workspace.on_gpu(arguments) as (vendor, host):
-        return measure_copy(vendor, arguments.size_bytes, host)
+        return measure_copy(vendor, arguments.size_bytes, host, workspace.store.subfolder("cache"))
 
 
 def _lacking(arguments: RooflineArguments, needed: AlgorithmRoofline) -> list[str]:

@@ -1,60 +1,59 @@
-"""PyTorch, CuPy, JAX and NumPy arrays: describing them, and moving their raw bytes between processes."""
+"""What PyTorch's, CuPy's, JAX's and NumPy's arrays each spell in their own way."""
 
 from __future__ import annotations
 
-import ctypes
-import dataclasses
+import gc
 import importlib
-import io
 import math
-import mmap
-import os
-import pickle
 import sys
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterator
+from typing import Any
 
-if TYPE_CHECKING:
-    from stallwise.trials.standalone.gpu import Gpu
-else:
-    from gpu import Gpu
-
-Spec = dict[str, Any]  # what `describe` returns
-Slot = dict[str, Any]  # a Spec, with its `offset` in the exchange
+Spec = dict[str, Any]  # what `spec_of` returns
+GPU_PIECE, HOST_PIECE = 1 << 24, 1 << 18  # elements that are worked on at a time
+MOST_FETCHED = 1 << 22  # JAX compiles each operation for each shape, so its smaller arrays are compared by NumPy
 _ARRAY_TYPES = {"torch": "Tensor", "numpy": "ndarray", "cupy": "ndarray", "jax": "Array"}
-# It keeps the interpreter's lock, so no Python thread works on while an output is taken.
-_memmove = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)(
-    ("memmove", ctypes.pythonapi)
-)
+
+
+def is_torch(value: Any, *names: str) -> bool:
+    """Whether it is of the class at this place in PyTorch, such as nn, Module."""
+    kind: Any = sys.modules.get("torch")
+    for name in names:
+        kind = getattr(kind, name, None)
+    return kind is not None and isinstance(value, kind)
 
 
 def library_of(value: Any) -> str | None:
+    """None for all but a dense array of numbers."""
     for name, kind in _ARRAY_TYPES.items():
         array_type: Any = getattr(sys.modules.get(name), kind, ())
         if isinstance(value, array_type):
             if name == "torch":
-                return name if value.layout == sys.modules[name].strided else None
-            return None if str(value.dtype).startswith(("object", "key", "<U", "|S", "[")) else name
+                is_dense = value.layout == sys.modules[name].strided and not (value.is_nested or value.is_quantized)
+                return name if is_dense else None
+            is_text = getattr(value.dtype, "kind", None) in tuple("OSU")
+            return None if is_text or str(value.dtype).startswith(("key", "[")) else name
     return None
 
 
-def namespace(library: str) -> Any:
-    return importlib.import_module("jax.numpy" if library == "jax" else library)
+def namespace(library: str | None) -> Any:
+    return importlib.import_module("jax.numpy" if library == "jax" else str(library))
 
 
-def leaves(value: Any, path: str = "output") -> list[tuple[str, Any]]:
-    """Through the built-in types' own methods, so that a container cannot put its work off until it is read."""
-    if isinstance(value, (tuple, list)):
-        each = tuple.__iter__(value) if isinstance(value, tuple) else list.__iter__(value)
-        return [leaf for index, item in enumerate(each) for leaf in leaves(item, f"{path}[{index}]")]
-    if dataclasses.is_dataclass(type(value)) and hasattr(value, "__dict__") and not isinstance(value, dict):
-        value = vars(value)
-    if isinstance(value, dict):
-        items = sorted(dict.items(value), key=lambda item: repr(item[0]))
-        return [leaf for key, item in items for leaf in leaves(item, f"{path}[{key!r}]")]
-    return [(path, value)]
+def functions_for(array: Any) -> Any:
+    return namespace(library_of(array))
 
 
-def _gpu_ordinal(array: Any, library: str) -> int | None:
+def dtype_of(array: Any) -> str:
+    return str(array.dtype).replace("torch.", "")
+
+
+def is_donated(value: Any) -> bool:
+    return library_of(value) == "jax" and value.is_deleted()
+
+
+def gpu_of(array: Any) -> int | None:
+    library = library_of(array)
     if library == "torch":
         return int(array.device.index) if array.is_cuda else None
     if library == "jax":
@@ -63,69 +62,108 @@ def _gpu_ordinal(array: Any, library: str) -> int | None:
     return int(array.device.id) if library == "cupy" else None
 
 
-def describe(value: Any) -> Spec:
-    kind = type(value)
-    name = f"{kind.__module__}.{kind.__qualname__}".replace("torch.nn.parameter.Parameter", "torch.Tensor")
-    if library := library_of(value):
-        return {
-            "type": name,
-            "library": library,
-            "dtype": str(value.dtype).replace("torch.", ""),
-            "shape": list(value.shape),
-            "gpu": _gpu_ordinal(value, library),
-            "itemsize": value.element_size() if library == "torch" else value.dtype.itemsize,
-        }
-    dtype = "float64"
-    if kind.__module__ == "numpy" and getattr(value, "shape", None) == ():
-        dtype, value = str(value.dtype), value.item()
-    if type(value) in (bool, int, float):
-        return {"type": "number", "value": value, "dtype": dtype if type(value) is float else "int64"}
-    if type(value) is complex:
-        return {"type": "number", "value": value.real, "imaginary": value.imag, "dtype": dtype}
-    return {"type": name, "value": repr(value)} if value is None or kind in (str, bytes) else {"type": name}
-
-
-def layout_of(array: Any) -> Spec:
-    """What an argument keeps besides its values."""
-    library = library_of(array)
-    if library == "torch":
-        return {"strides": None if array.is_contiguous() else array.stride(), "grad": array.requires_grad}
-    if library == "jax" or array.flags.c_contiguous or min(array.strides) < 0:
-        return {}
-    return {"strides": [stride // array.itemsize for stride in array.strides]}
-
-
-def _with_layout(array: Any, slot: Slot) -> Any:
-    xp, shape = namespace(slot["library"]), slot["shape"]
-    if strides := slot.get("strides"):
-        span = 1 + sum((size - 1) * strides[axis] for axis, size in enumerate(shape))
-        if slot["library"] == "torch":
-            view = array.new_zeros(span).as_strided(shape, strides)
-        else:
-            steps = [stride * array.itemsize for stride in strides]
-            view = xp.lib.stride_tricks.as_strided(xp.zeros(span, array.dtype), shape, steps)
-        distinct = tuple(slice(None) if stride else slice(1) for stride in strides)
-        view[distinct] = array[distinct]
-        array = view
-    return array.requires_grad_() if slot.get("grad") else array
-
-
-def refilled(old: Any, new: Any) -> Any:
-    """`old` with the values of `new`, where it can take them; else `new`."""
-    library, layout = library_of(new), layout_of(new)
-    if library == "jax" or 0 in (layout.get("strides") or ()) or describe(old) != describe(new):
-        return new
-    if layout_of(old) != layout or layout.get("grad") or (library == "numpy" and not old.flags.writeable):
-        return new
-    old[...] = new
-    return old
+def spec_of(array: Any) -> Spec:
+    kind, library = type(array), library_of(array)
+    return {
+        "type": f"{kind.__module__}.{kind.__qualname__}".replace("torch.nn.parameter.Parameter", "torch.Tensor"),
+        "library": library,
+        "dtype": dtype_of(array),
+        "shape": list(array.shape),
+        "gpu": gpu_of(array),
+        "itemsize": array.element_size() if library == "torch" else array.dtype.itemsize,
+    }
 
 
 def size_of(spec: Spec) -> int:
     return int(math.prod(spec["shape"]) * spec["itemsize"]) if "library" in spec else 0
 
 
-def dense(array: Any, library: str) -> Any:
+def layout_of(array: Any) -> Spec:
+    """What an argument keeps besides its values."""
+    library = library_of(array)
+    if library == "torch":
+        strides = None if array.is_contiguous() else _strides(array)
+        return {"strides": strides, "trains": array.requires_grad, "parameter": is_torch(array, "nn", "Parameter")}
+    if library == "jax" or array.flags.c_contiguous or min(array.strides) < 0:
+        return {}
+    return {"strides": _strides(array)}
+
+
+def _strides(array: Any) -> list[int]:
+    return list(array.stride()) if library_of(array) == "torch" else [each // array.itemsize for each in array.strides]
+
+
+def _span(shape: list[int], strides: list[int]) -> int:
+    """The elements from its first to its last."""
+    return 1 + sum((size - 1) * strides[axis] for axis, size in enumerate(shape))
+
+
+def shared_layouts(found: list[Any]) -> dict[int, Spec]:
+    """For the arrays that are views of the same memory, by their place in the list."""
+    extents = []
+    for index, array in enumerate(found):
+        spec = spec_of(array)
+        if spec["library"] != "jax" and size_of(spec) and min(strides := _strides(array), default=0) >= 0:
+            first = address(array) // spec["itemsize"]
+            extents.append(
+                (
+                    str((spec["library"], spec["dtype"], spec["gpu"])),
+                    first,
+                    first + _span(spec["shape"], strides),
+                    index,
+                )
+            )
+    groups: list[list[tuple[str, int, int, int]]] = []
+    for extent in sorted(extents):
+        if not groups or groups[-1][0][0] != extent[0] or max(each[2] for each in groups[-1]) <= extent[1]:
+            groups.append([])
+        groups[-1].append(extent)
+    return {
+        index: {
+            "strides": _strides(found[index]),
+            "shares": [number, first - group[0][1], max(each[2] for each in group) - group[0][1]],
+        }
+        for number, group in enumerate(groups)
+        for _, first, _, index in group
+        if len(group) > 1
+    }
+
+
+def with_layout(array: Any, layout: Spec, memories: dict[int, Any]) -> Any:
+    """`memories` are those that several of one call's arguments share."""
+    xp, shape, strides = functions_for(array), array.shape, layout.get("strides") or []
+    if strides or "shares" in layout:
+        is_tensor = library_of(array) == "torch"
+        number, first, span = layout.get("shares") or (id(layout), 0, _span(shape, strides))
+        if number not in memories:
+            memories[number] = array.new_zeros(span) if is_tensor else xp.zeros(span, array.dtype)
+        if is_tensor:
+            view = memories[number].as_strided(shape, strides, first).detach()
+        else:
+            view = xp.lib.stride_tricks.as_strided(
+                memories[number][first:], shape, [each * array.itemsize for each in strides]
+            )
+        distinct = tuple(slice(None) if stride else slice(1) for stride in strides)
+        view[distinct] = array[distinct]
+        array = view
+    if layout.get("parameter"):
+        return xp.nn.Parameter(array, layout["trains"])
+    return array.requires_grad_() if layout.get("trains") else array
+
+
+def refilled(old: Any, new: Any) -> Any:
+    """`old` with the values of `new`, where it can take them; else `new`."""
+    library, layout = library_of(new), layout_of(new)
+    if "jax" in (library, library_of(old)) or 0 in (layout.get("strides") or ()) or spec_of(old) != spec_of(new):
+        return new
+    if layout_of(old) != layout or layout.get("trains") or (library == "numpy" and not old.flags.writeable):
+        return new
+    old[...] = new
+    return old
+
+
+def dense(array: Any) -> Any:
+    library = library_of(array)
     if library == "torch":
         return array.detach().resolve_conj().resolve_neg().contiguous()
     if library == "jax":
@@ -133,7 +171,8 @@ def dense(array: Any, library: str) -> Any:
     return array if array.flags.c_contiguous else array.copy(order="C")
 
 
-def _address(array: Any, library: str) -> int:
+def address(array: Any) -> int:
+    library = library_of(array)
     if library == "torch":
         return int(array.data_ptr())
     if library == "jax":
@@ -141,7 +180,7 @@ def _address(array: Any, library: str) -> int:
     return int(array.data.ptr if library == "cupy" else array.__array_interface__["data"][0])
 
 
-def _empty(spec: Spec, shape: list[int]) -> Any:
+def empty(spec: Spec, shape: list[int]) -> Any:
     xp, ordinal = namespace(spec["library"]), spec["gpu"]
     if spec["library"] == "torch":
         return xp.empty(shape, dtype=getattr(xp, spec["dtype"]), device="cpu" if ordinal is None else ordinal)
@@ -152,84 +191,62 @@ def _empty(spec: Spec, shape: list[int]) -> Any:
     return xp.empty(shape, spec["dtype"])
 
 
-def pack(arguments: Any) -> tuple[bytes, list[Any]]:
-    """The arguments less their arrays, and those arrays."""
-    found: dict[int, Any] = {}
-
-    class Packer(pickle.Pickler):
-        def persistent_id(self, value: Any) -> int | None:
-            if not library_of(value):
-                return None
-            found.setdefault(id(value), value)
-            return list(found).index(id(value))
-
-    packed = io.BytesIO()
-    try:
-        Packer(packed).dump(arguments)
-    except (pickle.PicklingError, TypeError, AttributeError) as error:
-        raise TypeError(f"`inputs` must return arrays and values that can be pickled: {error}") from None
-    return packed.getvalue(), list(found.values())
+def copy_of(array: Any) -> Any:
+    return array.detach().clone() if library_of(array) == "torch" else array.copy()
 
 
-def unpack(packed: str, values: list[Any]) -> Any:
-    class Unpacker(pickle.Unpickler):
-        def persistent_load(self, index: int) -> Any:
-            return values[index]
-
-    return Unpacker(io.BytesIO(bytes.fromhex(packed))).load()
+def cast(array: Any, dtype: str) -> Any:
+    return array.to(getattr(sys.modules["torch"], dtype)) if library_of(array) == "torch" else array.astype(dtype)
 
 
-class Exchange:
-    """Memory that all processes see: a file's pages, and a buffer on the GPU where its driver can share one."""
+def reinterpreted(array: Any, dtype: str) -> Any:
+    return array.view(getattr(sys.modules["torch"], dtype) if library_of(array) == "torch" else dtype)
 
-    def __init__(self, descriptor: int) -> None:
-        self._descriptor = descriptor
-        self._pages: mmap.mmap | None = None
-        self._host = self._device = 0
-        self._handle: str | None = None
-        self.gpu: Gpu | None = None
 
-    def attach(self, place: dict[str, Any], own_buffer: int = 0) -> None:
-        if place["gpu"] is not None and not self.gpu:
-            self.gpu = Gpu(place["gpu"])
-        if not self._pages or len(self._pages) < place["size"]:
-            if os.fstat(self._descriptor).st_size < place["size"]:
-                os.ftruncate(self._descriptor, place["size"])
-            self._pages = mmap.mmap(self._descriptor, place["size"])
-            self._host = ctypes.addressof(ctypes.c_char.from_buffer(self._pages))
-        if self.gpu and place["handle"] != self._handle:
-            self._handle = place["handle"]
-            self._device = (own_buffer or self.gpu.open_shared(self._handle)) if self._handle else 0
+def flat(array: Any) -> Any:
+    if library_of(array) == "jax" and (array.size <= MOST_FETCHED or dtype_of(array) in ("float64", "complex128")):
+        array = sys.modules["numpy"].asarray(array)
+    return dense(array).reshape(-1)
 
-    def _at(self, slot: Slot) -> int:
-        return int((self._device if self._device and slot["gpu"] is not None else self._host) + slot["offset"])
 
-    def _copy(self, slot: Slot, target: int, source: int, size: int) -> None:
-        if size and self.gpu and slot["gpu"] is not None:
-            self.gpu.copy(target, source, size)
-        elif size:
-            _memmove(target, source, size)
+def like(piece: Any, other: Any) -> Any:
+    """For arithmetic with an array that `flat` has taken from JAX to NumPy."""
+    return sys.modules["numpy"].asarray(piece) if library_of(other) == "numpy" else piece
 
-    def write(self, slot: Slot, array: Any) -> None:
-        array = dense(array, slot["library"])
-        self._copy(slot, self._at(slot), _address(array, slot["library"]), size_of(slot))
 
-    def _fill(self, slot: Slot, shape: list[int], first: int) -> Any:
-        array, itemsize = _empty(slot, shape), slot["itemsize"]
-        self._copy(
-            slot, _address(array, slot["library"]), self._at(slot) + first * itemsize, math.prod(shape) * itemsize
-        )
+def computable(array: Any) -> Any:
+    """In a type that has every operation, and enough range for a difference."""
+    dtype = dtype_of(array)
+    if dtype in ("float32", "float64", "float128", "complex64", "complex128"):
         return array
+    return cast(array, "complex64" if dtype == "complex32" else "float32")
 
-    def read(self, slot: Slot) -> Any:
-        return _with_layout(self._fill(slot, slot["shape"], 0), slot)
 
-    def read_part(self, slot: Slot, first: int, count: int) -> Any:
-        return self._fill(slot, [count], first)
+def pieces(array: Any) -> Iterator[slice]:
+    """Of a flat array, so that the work on it needs little memory."""
+    step = HOST_PIECE if gpu_of(array) is None else GPU_PIECE
+    return (slice(first, min(first + step, len(array))) for first in range(0, len(array), step))
 
-    def erase(self, slot: Slot) -> None:
-        if self.gpu and self._device and slot["gpu"] is not None:
-            self.gpu.clear(self._at(slot), size_of(slot))
-            self.gpu.wait()
-        else:
-            ctypes.memset(self._at(slot), 0, size_of(slot))
+
+def agree(first: Any, second: Any) -> Any:
+    """Element by element. NaN agrees with NaN."""
+    if dtype_of(first).startswith("float8"):
+        first, second = computable(first), computable(second)
+    return (first == second) | ((first != first) & (second != second))
+
+
+def are_equal(first: Any, second: Any) -> bool:
+    if spec_of(first) != spec_of(second):
+        return False
+    first, second = flat(first), flat(second)
+    return all(agree(first[part], second[part]).all() for part in pieces(first))
+
+
+def give_back_memory(collect: bool = False) -> None:
+    """Another process can then use what the libraries had kept for later."""
+    if collect:
+        gc.collect()
+    if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
+        torch.cuda.empty_cache()
+    if (cupy := sys.modules.get("cupy")) and cupy.is_available():
+        cupy.get_default_memory_pool().free_all_blocks()

@@ -3,26 +3,25 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import gc
 import os
 import sys
 from sys import _current_frames
 from threading import get_ident
 from time import clock_gettime_ns, perf_counter_ns, pthread_getcpuclockid  # bound before any candidate is loaded
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-if TYPE_CHECKING:
-    from stallwise.trials.standalone import arrays
-    from stallwise.trials.standalone.gpu import GpuError
-    from stallwise.trials.standalone.kernels import kernels_of
-    from stallwise.trials.standalone.load import load_entry, seed_all
-else:
-    import arrays
-    from gpu import GpuError
-    from kernels import kernels_of
-    from load import load_entry, seed_all
+from stallwise.hosts.standalone.gpu import GpuError
+from stallwise.trials.standalone import arrays
+from stallwise.trials.standalone.arguments import Arguments, is_zero, read_inputs
+from stallwise.trials.standalone.exchange import Exchange, fits
+from stallwise.trials.standalone.leaves import Leaves, describe, is_gradient, leaves_of
+from stallwise.trials.standalone.load import Entry
+from stallwise.trials.standalone.own_state import OwnState, is_trained
+from stallwise.trials.standalone.seeds import generator_states, seed_all
+from stallwise.trials.standalone.timer import Timer
 
-KEPT_BYTES = 2 << 30  # smaller inputs outlive the next ones' allocation, so that addresses change
 # The host queues its launches during the flushes. Where it keeps ahead of the GPU anyway, more hide its hiccups.
 FLUSHES, FLUSHES_IF_GPU_BOUND = 2, 8
 IDLE_THREAD_NS = 100_000
@@ -45,32 +44,35 @@ def _is_waiting(file: str) -> bool:
     return file.startswith(_STANDARD_LIBRARY) and "-packages" not in file
 
 
-def _fits(spec: arrays.Spec, slot: arrays.Slot) -> bool:
-    return "library" in slot and all(spec.get(key) == slot[key] for key in ("type", "dtype", "shape", "gpu"))
+def _halved(array: Any) -> Any:
+    if arrays.dtype_of(array) in ("float16", "bfloat16", "float32", "float64"):
+        array *= 0.5
+    return array
 
 
 class Contestant:
-    def __init__(self, exchange: arrays.Exchange) -> None:
+    def __init__(self, exchange: Exchange) -> None:
         self._exchange = exchange
-        self._arguments: Any = None
-        self._values: list[Any] = []
+        self._timer: Timer | None = None
+        self._arguments: Arguments | None = None
         self._result: Any = None
         self._calls = 0
         self._gpu_bound_votes = 0
+        self._draws = False
 
     def load(self, entry: dict[str, Any]) -> dict[str, Any]:
-        self._call, _ = load_entry(**entry)
+        self._entry = Entry(**entry)
+        self._state = OwnState(self._entry.call)
         torch = sys.modules.get("torch")
         if torch and torch.cuda.is_available():
             torch.cuda.synchronize()  # starts the GPU's context while the other processes start theirs
         return {}
 
     def _invoke(self) -> None:
-        self._result = self._call(*self._arguments)
+        assert self._arguments
+        self._result = self._entry.call(*self._arguments.given)
         if "jax" in sys.modules:
-            for _, value in arrays.leaves(self._result):
-                if arrays.library_of(value) == "jax":
-                    value.block_until_ready()
+            sys.modules["jax"].block_until_ready(self._result)
 
     def _timed(self, queued: bool) -> tuple[float, float]:
         """The call's time, and the host's part of it."""
@@ -85,9 +87,9 @@ class Contestant:
         collects = gc.isenabled()
         gc.disable()
         try:
-            if self._exchange.gpu:
+            if self._timer:
                 flushes = FLUSHES_IF_GPU_BOUND if self._gpu_bound_votes > 0 else FLUSHES
-                time_us = self._exchange.gpu.time_us(call, queued, flushes)
+                time_us = self._timer.time_us(call, queued, flushes)
                 self._gpu_bound_votes += 1 if host_ns / 1e3 < time_us else -1
                 return time_us, host_ns / 1e3
             call()
@@ -96,68 +98,111 @@ class Contestant:
             if collects:
                 gc.enable()
 
-    def _are_donated(self) -> bool:
-        return any(arrays.library_of(value) == "jax" and value.is_deleted() for value in self._values)
+    def _save_state(self, restored: list[str]) -> None:
+        """A function that keeps its state under other names than the baseline has all of it put back."""
+        variables = self._state.variables
+        has_all = variables.keys() >= set(restored)
+        names = [name for name in variables if name in restored or is_trained(variables[name].get()) or not has_all]
+        self._state.save(names)
+        self._state.keep_saved(names)
 
-    def prepare(self, task: dict[str, Any], seed: int, rehearsals: int, queued: bool) -> dict[str, Any]:
+    def _can_call_again(self) -> bool:
+        """On the last call's arguments."""
+        is_written = any(not path.startswith(("output", "len(output")) for path in self._task["results"])
+        return bool(self._arguments and not is_written and not any(map(arrays.is_donated, self._arguments.values)))
+
+    def _rehearse(self, count: int, is_lean: bool) -> None:
+        """The host's caches are cold after other processes ran, and memory that was given back is slow to get."""
+        if is_lean and self._timer:
+            values = read_inputs(self._exchange.inputs, self._task["inputs"], _halved)  # no result to keep
+            self._arguments = Arguments(self._entry, self._task, values)
+            with contextlib.suppress(Exception):
+                self._timed(self._queued)
+            self._arguments = None
+        for _ in range(count if self._can_call_again() else 0):
+            self._result = None
+            self._timed(self._queued)
+        self._result = None
+
+    def prepare(self, task: dict[str, Any], rehearsals: int, queued: bool, is_lean: bool) -> dict[str, Any]:
         try:
-            self._exchange.attach(task["place"])
+            self._exchange.inputs.attach(task["places"][0])
+            self._exchange.results.attach(task["places"][1])
         except GpuError:
-            if self._calls or not task["place"]["handle"]:
+            if self._calls or not any(place["handle"] for place in task["places"]):
                 raise
             return {"cannot_share": True}
         self._task, self._queued, self._result = task, queued, None
-        if sum(map(arrays.size_of, task["inputs"])) > KEPT_BYTES or self._are_donated():
-            self._arguments, self._values = None, []
-        values = [self._exchange.read(slot) for slot in task["inputs"]]
-        if self._arguments is not None and not any(slot["written"] for slot in task["inputs"]):
-            for _ in range(rehearsals):  # on the last inputs: the host's caches are cold after other processes ran
-                self._timed(queued)
-                self._result = None
+        self._timer = self._timer or (Timer(self._exchange.gpu) if self._exchange.gpu else None)
+        if task["restored"] and not self._state.is_saved:
+            self._save_state(task["restored"])
+        self._rehearse(rehearsals, is_lean)
+        values = read_inputs(self._exchange.inputs, task["inputs"])
         # Half the calls get the last arrays with new values, against a result that is kept by address. The others get
         # new addresses, against a stale graph. Two of each in a row, because the order of turns alternates.
-        if self._calls % 4 in (1, 2) and len(self._values) == len(values):
-            values = list(map(arrays.refilled, self._values, values))
-            if self._exchange.gpu:
-                self._exchange.gpu.wait()
-        self._arguments, self._values = arrays.unpack(task["packed"], values), values
-        seed_all(seed)
+        refills = self._calls % 4 in (1, 2) and not any("shares" in slot for slot in task["inputs"])
+        if refills and self._arguments and len(self._arguments.values) == len(values):
+            values = list(map(arrays.refilled, self._arguments.values, values))
+        self._arguments = Arguments(self._entry, task, values)
+        self._state.restore()
+        self._generators = [*self._state.generators, *self._arguments.generators]
+        seed_all(task["seed"], self._generators)
+        self._generator_states = None if self._calls else generator_states(self._generators)
+        self._exchange.wait()
         return {}
 
-    def _hand_over(self, slots: list[arrays.Slot], values: list[Any]) -> list[arrays.Spec]:
-        specs = [arrays.describe(value) for value in values]
-        for index, slot in enumerate(slots[: len(specs)]):
-            if _fits(specs[index], slot):
-                self._exchange.write(slot, values[index])
+    def _hand_over(self, found: Leaves) -> dict[str, arrays.Spec]:
+        specs = {}
+        for path, slot in self._task["results"].items():
+            if path in found:
+                is_cleared = is_gradient(path) and "library" not in slot and is_zero(found[path])
+                specs[path] = describe(None if is_cleared else found[path])
+                if fits(specs[path], slot):
+                    self._exchange.results.write(slot, found[path])
         return specs
 
     def run(self) -> dict[str, Any]:
+        assert self._arguments
         before = _other_threads()
         time_us, host_us = self._timed(self._queued)
         returned, threads = perf_counter_ns(), _other_threads()
         clocks = [pthread_getcpuclockid(ident) for ident in threads if ident in _current_frames()]
         spent = _thread_times(clocks)
-        found = arrays.leaves(self._result)
-        outputs = self._hand_over(self._task["outputs"], [value for _, value in found])
-        donated = self._are_donated()
-        inputs = self._task["inputs"] if donated else self._hand_over(self._task["inputs"], self._values)
+        results = self._hand_over(leaves_of(self._result, "output"))
+        after = self._arguments.leaves()
+        results.update(self._hand_over({**after, **self._state.leaves(self._task["own_results"])}))
         if not _thread_times(clocks) - spent < IDLE_THREAD_NS:  # a thread worked on, perhaps at the output
             time_us += (perf_counter_ns() - returned) / 1e3
         started = [file for ident, file in threads.items() if ident not in before and not _is_waiting(file)]
+        if self._generator_states:
+            self._draws = self._generator_states != generator_states(self._generators)
         self._calls += 1
+        handed = {
+            "results": results,
+            "changed": self._arguments.changed(after, self._exchange.inputs),
+            "draws": self._draws,
+            "lacks": [name for name in self._task["own_results"] if name not in self._state.variables],
+        }
         return {
             "time_us": time_us,
             "host_us": host_us,
-            "outputs": [{**outputs[index], "path": path} for index, (path, _) in enumerate(found)],
-            "inputs": inputs,
+            "handed": handed,
             "left_thread": bool(started) and self._calls > 1,  # the first call may start a pool
         }
 
-    def kernels(self) -> dict[str, Any]:
-        """Asked last, because tracing slows later launches."""
-        gpu = self._exchange.gpu
-        self._result = None
-        if gpu and gpu.is_cuda and not self._are_donated():
-            with contextlib.suppress(OSError):  # CUPTI is not installed, or is in use
-                return kernels_of(self._invoke, gpu.wait)
+    def release(self, collect: bool) -> dict[str, Any]:
+        self._arguments = self._result = None
+        arrays.give_back_memory(collect)
         return {}
+
+    def record_kernels(self, library: str, env: dict[str, str]) -> None:
+        """One more call under the timeline collector, which slows later launches and writes as the process ends."""
+        self._arguments = self._result = None
+        self._arguments = Arguments(self._entry, self._task, read_inputs(self._exchange.inputs, self._task["inputs"]))
+        self._state.restore()
+        self._exchange.wait()
+        os.environ.update(env)
+        ctypes.CDLL(library).InitializeInjection()
+        self._invoke()
+        self._exchange.wait()
+        ctypes.CDLL(None).quick_exit(0)

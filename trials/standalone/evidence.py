@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import math
-from itertools import accumulate
+from collections.abc import Iterable
 from statistics import median
 from typing import Any
 
-ERROR_RATE = 0.001  # as for the verdict, which shares it among the candidates
+from stallwise.trials.standalone.sign_test import SAME_WITHIN, gain_of
+
 NARROW = 0.01  # an interval this narrow needs no more rounds
 CLEAR = 0.2  # a change in log time that no bias between two processes explains
-MARGIN, WORTH_DECIDING = 0.02, 0.05
+WORTH_DECIDING = 0.05
 CLOCK_SLACK_US = 300
 HOST_BYTES_PER_S, GPU_BYTES_PER_S = 1e12, 1e13  # beyond any memory, where the real figure is unknown
 PEAK_MARGIN = 1.5
@@ -22,11 +23,15 @@ def _lower_quartile(values: list[float]) -> float:
 
 class Evidence:
     def __init__(self, candidates: int) -> None:
-        self._error_rate = ERROR_RATE / candidates
+        self._candidates = candidates
         self.trial: dict[str, Any] = {"times_us": [], "baseline_times_us": [], "checked": False}
         self.heats: list[list[float]] = []  # log speedups, for each fresh pair of processes
         self.unexplained_us: list[float] = []  # the judge's clock, less the time that the process reported
         self.host_shares: list[float] = []
+        self.call_s = self.turn_s = 0.0  # by the judge's clock: its last call, and that with its preparation
+        self.proved: set[str] = set()  # the results that it has matched within limits that were sharp
+        self.random: list[str] = []
+        self._blunt: dict[str, str] = {}
 
     @property
     def is_out(self) -> bool:
@@ -35,6 +40,18 @@ class Evidence:
     def fail(self, failure: str, reason: str) -> None:
         self.trial.update(failure=failure, reason=reason)
 
+    def note_check(self, outcome: dict[str, Any], paths: Iterable[str]) -> None:
+        self.trial.update(checked=True, max_error=max(outcome["max_error"], self.trial.get("max_error", 0.0)))
+        self.proved.update({*paths, *self._blunt} - outcome["blunt"].keys())
+        self._blunt.update(outcome["blunt"])
+        self.random = outcome["random"]
+
+    def conclude_check(self, why_unchecked: str | None) -> None:
+        """One round with sharp limits is proof enough, unless it draws other random numbers."""
+        unproved = (why for path, why in self._blunt.items() if path not in self.proved or path in self.random)
+        if not self.is_out and (why := next(unproved, why_unchecked)):
+            self.trial.update(checked=False, unchecked=why)
+
     def add(self, time_us: float, baseline_us: float) -> None:
         self.trial["times_us"].append(time_us)
         self.trial["baseline_times_us"].append(baseline_us)
@@ -42,15 +59,14 @@ class Evidence:
 
     def _change(self) -> tuple[float, float]:
         """The median log speedup, and its distance from the further end of the sign test's interval."""
-        ordered = sorted(value for heat in self.heats for value in heat)
-        tails = accumulate(math.comb(len(ordered), below) / 2 ** len(ordered) for below in range(len(ordered)))
-        left_out = max(0, sum(2 * tail <= self._error_rate for tail in tails) - 1)
-        middle = median(ordered)
-        return middle, max(ordered[-1 - left_out] - middle, middle - ordered[left_out])
+        gain = gain_of(self.trial["baseline_times_us"], self.trial["times_us"], self._candidates)
+        if not gain:
+            return 0.0, math.inf
+        return math.log(gain.speedup), math.log(max(gain.high / gain.speedup, gain.speedup / gain.low))
 
     def is_settled(self) -> bool:
         change, width = self._change()
-        return width < max(NARROW, (abs(change) - MARGIN) / 3)
+        return width < max(NARROW, (abs(change) - SAME_WITHIN) / 3)
 
     def may_be_bias(self) -> bool:
         """Two processes that run the same code can differ by a few percent for their whole lives."""
@@ -63,7 +79,7 @@ class Evidence:
         changes = [median(heat) for heat in self.heats if heat]
         change, width = self._change()
         least = min(each * math.copysign(1, change) for each in changes)
-        if abs(change) <= max(width, MARGIN) or least > min(CLEAR, max(MARGIN, max(changes) - min(changes))):
+        if abs(change) <= max(width, SAME_WITHIN) or least > min(CLEAR, max(SAME_WITHIN, max(changes) - min(changes))):
             return None
         figures = ", ".join(f"{math.exp(each):.3f}x" for each in changes)
         return f"Fresh processes disagree on the speedup ({figures}), so it may be noise of the machine."

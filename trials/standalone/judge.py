@@ -6,33 +6,28 @@ a contestant for the baseline and for each candidate. In a round, every contesta
 
 from __future__ import annotations
 
+import contextlib
 import glob
 import hashlib
 import json
 import os
 import random
 import sys
-import tempfile
 import time
 from statistics import median
-from typing import TYPE_CHECKING, Any
+from typing import Any, Optional
 
-if TYPE_CHECKING:
-    from stallwise.trials.standalone.arrays import Exchange, size_of
-    from stallwise.trials.standalone.contestant import Contestant
-    from stallwise.trials.standalone.evidence import Evidence
-    from stallwise.trials.standalone.referee import Referee
-    from stallwise.trials.standalone.watch import Watch
-    from stallwise.trials.standalone.workers import Failure, Worker
+from stallwise.trials.standalone.arrays import size_of
+from stallwise.trials.standalone.contestant import Contestant
+from stallwise.trials.standalone.evidence import Evidence
+from stallwise.trials.standalone.exchange import Exchange
+from stallwise.trials.standalone.fitness import UNREPEATABLE
+from stallwise.trials.standalone.load import step_aside
+from stallwise.trials.standalone.referee import Referee
+from stallwise.trials.standalone.watch import Watch
+from stallwise.trials.standalone.workers import Failure, Worker
 
-    Times = dict[int | None, float]  # of one round, by candidate
-else:
-    from arrays import Exchange, size_of
-    from contestant import Contestant
-    from evidence import Evidence
-    from referee import Referee
-    from watch import Watch
-    from workers import Failure, Worker
+Times = dict[Optional[int], float]  # of one round, by candidate
 
 WARM_UP_ROUNDS, LEAST_ROUNDS, MOST_ROUNDS = 2, 16, 150
 LEAST_S = 0.3
@@ -42,27 +37,36 @@ MOST_HEATS = 3
 BRIEF_US, LONG_US = 3_000, 30_000
 CLEAR_GAIN = 4
 BURST_S = 0.15
+SPARE_TURNS = 3
 FOOTPRINT = 3  # a contestant's memory, over the bytes of its inputs and outputs
 CONTEXT_BYTES = 1 << 30
 HOST_BOUND = 0.8  # of a call's time on the GPU
 TIMER_RESOLUTION_US = 0.001
 
 
+def _name(key: int | None) -> str:
+    return "baseline" if key is None else f"candidate-{key}"
+
+
 class BaselineFailure(Exception):
     pass
+
+
+class StartOver(Exception):
+    """With the referee's option of this name turned off."""
 
 
 class Judge:
     def __init__(self, job: dict[str, Any], folder: str) -> None:
         self._job, self._folder = job, folder
         self._random = random.SystemRandom()
-        with tempfile.TemporaryFile() as file:
-            self._pages = os.memfd_create("exchange") if hasattr(os, "memfd_create") else os.dup(file.fileno())
+        self._exchange = Exchange()
         self._entries: dict[int | None, Any] = {None: job["baseline"]}  # and the candidates, by position
         self._entries.update(enumerate(job["candidates"]))
         self._evidence = {key: Evidence(len(job["candidates"])) for key in self._entries}
         self._alive: dict[int | None, Worker] = {}
         self._draws = 0
+        self._is_lean = False  # only the process whose turn it is holds memory
         self._gpu: dict[str, Any] | None = None
         self._watch: Watch | None = None
         self._notes: dict[str, None] = {}
@@ -79,15 +83,13 @@ class Judge:
 
     def _start(self, role: type, name: str, entry: dict[str, Any], **arguments: Any) -> Worker:
         log, env = os.path.join(self._folder, f"{name}.log"), {"TORCH_EXTENSIONS_DIR": self._builds(entry)}
-        worker = Worker(lambda: role(Exchange(self._pages)), log, env, self._job["timeout_s"])
+        worker = Worker(lambda: role(self._exchange), log, env, self._job["timeout_s"])
         worker.send("load", entry=entry, **arguments)
         return worker
 
     def _enter(self, keys: list[int | None]) -> None:
         for key in keys:
-            self._alive[key] = self._start(
-                Contestant, "baseline" if key is None else f"candidate-{key}", self._entries[key]
-            )
+            self._alive[key] = self._start(Contestant, _name(key), self._entries[key])
 
     def _dismiss(self, keys: list[int | None]) -> None:
         for key in keys:
@@ -97,47 +99,74 @@ class Judge:
 
     def _fail(self, key: int | None, failure: str, reason: str) -> None:
         if key is None:
-            unrepeatable = "It gives different answers to the same inputs and seed; remove its state, or raise rtol: "
-            raise BaselineFailure(reason if failure == "failed" else unrepeatable + reason)
+            raise BaselineFailure(reason if failure == "failed" else UNREPEATABLE + reason)
         self._evidence[key].fail(failure, reason)
         self._dismiss([key])
+
+    def _makes_room(self, failure: Failure) -> bool:
+        """The other processes may have held the memory that one of them lacked."""
+        if self._is_lean or not failure.is_out_of_memory:
+            return False
+        self._is_lean = True
+        for worker in (self._referee, *self._alive.values()):
+            with contextlib.suppress(Failure):  # its next turn tells
+                worker.call("release", collect=True) if worker.is_idle else None
+        return True
 
     def _ask_referee(self, method: str | None, **arguments: Any) -> dict[str, Any]:
         self._referee.spent_s = 0.0
         try:
             return self._referee.call(method, **arguments) if method else self._referee.receive()
         except Failure as failure:
+            if method and self._makes_room(failure):
+                return self._ask_referee(method, **arguments)
+            if method == "check" and self._job["options"]["widens"]:  # a kernel may not survive wider inputs
+                raise StartOver("widens") from None
             raise BaselineFailure(str(failure)) from None
 
     def _draw(self) -> None:
-        self._seed = self._random.getrandbits(31)
-        drawn = self._ask_referee("draw", seed=self._random.getrandbits(31), call_seed=self._seed, number=self._draws)
+        seed, call_seed = self._random.getrandbits(30), self._random.getrandbits(30)
+        drawn = self._ask_referee("draw", seed=seed, call_seed=call_seed, number=self._draws)
         self._draws += 1
         self._task, self._gpu = drawn["task"], self._gpu or drawn["gpu"]
-        self._notes.update(dict.fromkeys(drawn["notes"]))
-        self._moved_bytes = [sum(map(size_of, self._task[side])) for side in ("inputs", "outputs")]
-        on_host = any(
-            size_of(slot) > 8 and slot["gpu"] is None for slot in self._task["inputs"] + self._task["outputs"]
-        )
-        if self._gpu and any(slot.get("library") == "jax" for slot in self._task["outputs"]):
+        self._is_lean |= drawn["is_lean"]
+        inputs, results = self._task["inputs"], self._task["results"]
+        outputs = [slot for path, slot in results.items() if path.startswith("output")]
+        self._moved_bytes = [sum(map(size_of, side)) for side in (inputs, outputs)]
+        self._held_bytes = sum(map(size_of, [*inputs, *results.values()]))
+        on_host = any(size_of(slot) > 8 and slot["gpu"] is None for slot in [*inputs, *results.values()])
+        if self._gpu and any(slot.get("library") == "jax" for slot in outputs):
             self._notes["JAX's times include the host's wait for the result, which weighs on brief calls."] = None
         self._queued = bool(self._gpu and self._gpu["joins_streams"] and not on_host)
+
+    def _call(self, worker: Worker, rehearsals: int) -> tuple[dict[str, Any], float]:
+        """What it reports, and the seconds that the judge saw it take."""
+        setup = {"task": self._task, "rehearsals": rehearsals, "queued": self._queued, "is_lean": self._is_lean}
+        try:
+            if worker.call("prepare", **setup).get("cannot_share"):
+                raise StartOver("shares_gpu")
+            ran, seen_s = worker.call("run"), worker.last_s
+            if self._is_lean:
+                worker.call("release", collect=False)
+            return ran, seen_s
+        except Failure as failure:
+            if not self._makes_room(failure):
+                raise
+        return self._call(worker, rehearsals)
 
     def _turn(self, key: int | None, number: int, rehearsals: int) -> float | None:
         """One checked call. Returns its time, or None if the candidate is out."""
         worker, evidence = self._alive[key], self._evidence[key]
-        setup = {"task": self._task, "seed": self._seed, "rehearsals": rehearsals, "queued": self._queued}
+        spent_s = worker.spent_s
         try:
-            if worker.call("prepare", **setup).get("cannot_share"):
-                self._task.update(self._ask_referee("unshare"))
-                worker.call("prepare", **setup)
-            ran = worker.call("run")
+            ran, seen_s = self._call(worker, rehearsals)
         except Failure as failure:
             self._fail(key, "failed", str(failure))
             return None
+        evidence.call_s, evidence.turn_s = seen_s, worker.spent_s - spent_s
         worker.pauses = self._referee.pauses = not self._gpu
-        checked = self._ask_referee("check", outputs=ran["outputs"], inputs=ran["inputs"])
-        evidence.trial.update(checked=True, max_error=max(checked["max_error"], evidence.trial.get("max_error", 0.0)))
+        checked = self._ask_referee("check", handed=ran["handed"], proved=list(evidence.proved), random=evidence.random)
+        evidence.note_check(checked, self._task["results"])
         if reason := checked["reason"]:
             later = f"Right at first, but wrong on the new inputs of round {number + 1}: " if number else ""
             thread = " It returned while a thread of its own still ran." if ran["left_thread"] else ""
@@ -148,7 +177,7 @@ class Judge:
             return None
         time_us = max(float(ran["time_us"]), TIMER_RESOLUTION_US)
         if number >= WARM_UP_ROUNDS:
-            evidence.unexplained_us.append(worker.last_s * 1e6 - time_us)
+            evidence.unexplained_us.append(seen_s * 1e6 - time_us)
             evidence.host_shares.append(ran["host_us"] / time_us)
         return time_us
 
@@ -164,6 +193,9 @@ class Judge:
         times = {key: self._turn(key, number, count) for key, count in rehearsals.items()}
         return {key: time_us for key, time_us in times.items() if time_us}
 
+    def _has_time(self, key: int | None) -> bool:
+        return float(self._job["timeout_s"]) - self._alive[key].spent_s > SPARE_TURNS * self._evidence[key].turn_s
+
     def _is_enough(self, racing: list[int | None], rounds: int, elapsed_s: float) -> bool:
         if rounds < LEAST_ROUNDS or elapsed_s < LEAST_S:
             return False
@@ -177,7 +209,7 @@ class Judge:
         started = time.monotonic()
         for rounds in range(1, MOST_ROUNDS + 1):
             # One that is merely slow keeps the rounds that it had time for.
-            racing = [key for key in reversed(racing) if key in times and self._alive[key].has_time()]
+            racing = [key for key in reversed(racing) if key in times and self._has_time(key)]
             if None not in racing or len(racing) < 2:
                 return
             number += 1
@@ -191,18 +223,23 @@ class Judge:
                 break
         if len(times) > 1:  # many calls in a row, and a checked one, for state that drifts slowly
             del times[None]
-            bursts = {key: int(BURST_S / self._alive[key].last_s) for key in times}
-            self._round(number + 1, {key: count for key, count in bursts.items() if self._alive[key].has_time()})
+            bursts = {key: int(BURST_S / self._evidence[key].call_s) for key in times}
+            self._round(number + 1, {key: count for key, count in bursts.items() if self._has_time(key)})
 
-    def _name_kernels(self) -> None:
-        unnamed = [key for key in self._alive if "kernels" not in self._evidence[key].trial]
-        for key in unnamed:
-            self._alive[key].send("kernels")
-        for key in unnamed:
-            try:
-                self._evidence[key].trial.update(self._alive[key].receive())
-            except Failure:
-                self._notes["Tracing the kernels' names failed; the times are not affected."] = None
+    def _record_kernels(self) -> None:
+        """That ends the processes. Large ones take turns."""
+        if not (collector := self._job["collector"]):
+            return
+        folders = {key: os.path.join(self._folder, f"kernels-{_name(key)}") for key in self._alive}
+        keys = [key for key, folder in folders.items() if not os.path.exists(folder)]
+        for batch in [[key] for key in keys] if self._is_lean else [keys]:
+            for key in batch:
+                os.mkdir(folders[key])
+                env = {**collector["env"], collector["folder_variable"]: folders[key]}
+                self._alive[key].send("record_kernels", library=collector["library"], env=env)
+            for key in batch:
+                with contextlib.suppress(Failure):
+                    self._alive[key].receive()
 
     def _heat(self, keys: list[int | None]) -> None:
         """Fresh processes for the baseline and these candidates."""
@@ -219,13 +256,14 @@ class Judge:
             self._notes.update(dict.fromkeys(notes))
             for key in self._alive if doubt else ():
                 self._evidence[key].trial["doubt"] = doubt
-            self._name_kernels()
+            self._record_kernels()
         self._dismiss(list(self._alive))
 
     def _room(self) -> int:
         """How many candidates fit in memory beside the baseline."""
-        needed = FOOTPRINT * sum(self._moved_bytes) + (CONTEXT_BYTES if self._gpu else 1)
+        needed = (CONTEXT_BYTES if self._gpu else 1) + (0 if self._is_lean else FOOTPRINT * self._held_bytes)
         free = self._gpu["free_bytes"] if self._gpu else os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
+        free -= FOOTPRINT * self._held_bytes if self._is_lean else 0
         return int(max(1, min(MOST_ALIVE, free // needed - 1)))
 
     def _needs_another_heat(self, evidence: Evidence) -> bool:
@@ -240,7 +278,7 @@ class Judge:
             for lock in glob.glob(os.path.join(glob.escape(self._builds(entry)), "*", "lock")):
                 os.remove(lock)  # of a build that was stopped; PyTorch would wait for it for ever
         waiting: list[int | None] = list(range(len(job["candidates"])))
-        self._referee = self._start(Referee, "referee", job["baseline"], rtol=job["rtol"], atol=job["atol"])
+        self._referee = self._start(Referee, "referee", job["baseline"], options=job["options"])
         try:
             self._progress("Running the baseline")
             self._enter([None, *waiting[:1]])
@@ -253,12 +291,14 @@ class Judge:
                 self._progress(f"Checking and timing candidates: {numbers} of {len(job['candidates'])}")
                 self._heat(keys)
                 waiting += [key for key in keys if self._needs_another_heat(self._evidence[key])]
+            findings = self._ask_referee("findings")
         finally:
             self._referee.kill()
             self._dismiss(list(self._alive))
             self._referee.close()
         baseline = self._evidence.pop(None)
         for evidence in self._evidence.values():
+            evidence.conclude_check(findings["unchecked"])
             if not evidence.is_out and "doubt" not in evidence.trial:
                 evidence.trial["doubt"] = evidence.doubt(baseline, self._moved_bytes, self._gpu)
         return {
@@ -266,24 +306,23 @@ class Judge:
             "queued": self._queued,
             "baseline": baseline.trial,
             "candidates": [evidence.trial for evidence in self._evidence.values()],
-            "notes": list(self._notes),
+            "notes": [*findings["notes"], *self._notes],
         }
 
 
 def main(job_file: str, result_file: str) -> None:
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # or the first JAX process takes most of the GPU
-    # A user's file may have the name of one of ours.
-    folder = os.path.dirname(os.path.abspath(__file__))
-    sys.path[:] = [path for path in sys.path if os.path.abspath(path) != folder]
-    for name, module in list(sys.modules.items()):
-        if name != "__main__" and os.path.dirname(vars(module).get("__file__") or "") == folder:
-            del sys.modules[name]
+    step_aside()
     with open(job_file) as file:
         job = json.load(file)
-    try:
-        result = Judge(job, os.path.dirname(result_file)).run()
-    except BaselineFailure as failure:
-        result = {"error": str(failure)}
+    result = None
+    while not result:
+        try:
+            result = Judge(job, os.path.dirname(result_file)).run()
+        except StartOver as option:
+            job["options"][str(option)] = False
+        except BaselineFailure as failure:
+            result = {"error": str(failure)}
     with open(result_file, "w") as file:
         json.dump(result, file)
 

@@ -2,58 +2,82 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib.machinery
 import importlib.util
 import os
-import random
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import cached_property
 from types import CodeType, ModuleType
 from typing import Any
 
-WEIGHTS_SEED = 42  # both sides of a KernelBench problem must draw the same weights
+from stallwise.trials.standalone.seeds import seed_all, seed_library
+
+WEIGHTS_SEED = 42  # both sides must draw the same weights
 
 Call = Callable[..., Any]
-MakeInputs = Callable[[], "tuple[Any, ...]"]
 
 
 class EntryError(Exception):
-    """An entry does not name what it should. The message says what to pass."""
+    """An entry does not name what it should, or cannot serve. The message says what to do."""
 
 
-def _compile_afresh() -> None:
-    """A .pyc goes by whole seconds and size, so a quick edit can pass for no edit. Installed packages keep theirs."""
-    cached = importlib.machinery.SourceFileLoader.get_code
-    if getattr(cached, "afresh", False):
-        return
-
-    def get_code(loader: Any, fullname: str) -> CodeType | None:
-        path = loader.get_filename(fullname)
-        if "-packages" + os.sep in path or path.startswith(os.path.dirname(os.__file__) + os.sep):
-            return cached(loader, fullname)
-        code: CodeType = loader.source_to_code(loader.get_data(path), path)
-        return code
-
-    get_code.afresh = True  # type: ignore[attr-defined]
-    importlib.machinery.SourceFileLoader.get_code = get_code  # type: ignore[method-assign,assignment]
+def is_users(file: str | None) -> bool:
+    libraries = ("<", os.path.dirname(os.__file__) + os.sep)
+    return isinstance(file, str) and "-packages" + os.sep not in file and not file.startswith(libraries)
 
 
-def load_module(file: str) -> ModuleType:
-    """Once for each file, under its own name where that is free, so that a sibling's import finds the same module."""
-    path = os.path.abspath(os.path.expanduser(file))
-    if not os.path.isfile(path):
+def step_aside() -> None:
+    """The user's own modules may have the names of ours."""
+    ours = os.path.dirname(os.path.abspath(sys.argv[0]))
+    sys.path[:] = [path for path in sys.path if os.path.realpath(path) != os.path.realpath(ours)]
+    for name in [name for name in sys.modules if name.split(".")[0] == "stallwise"]:
+        del sys.modules[name]
+    loader = importlib.machinery.SourceFileLoader
+    cached, execute = loader.get_code, loader.exec_module
+
+    def get_code(self: Any, fullname: str) -> CodeType | None:
+        """A .pyc goes by whole seconds and size, so a quick edit can pass for no edit."""
+        path = self.get_filename(fullname)
+        return self.source_to_code(self.get_data(path), path) if is_users(path) else cached(self, fullname)
+
+    def exec_module(self: Any, module: ModuleType) -> None:
+        """A library that a file imports is seeded as one that was loaded before it."""
+        execute(self, module)
+        if module.__name__ in ("numpy", "torch", "cupy"):
+            seed_library(module.__name__, WEIGHTS_SEED)
+
+    loader.get_code, loader.exec_module = get_code, exec_module  # type: ignore[method-assign]
+
+
+def _located(file: str) -> str:
+    if not os.path.isfile(path := os.path.abspath(os.path.expanduser(file))):
         raise EntryError(f"{path} does not exist. Give the file's path relative to `cwd`.")
-    _compile_afresh()
-    folder, name = os.path.dirname(path), os.path.basename(path)[: -len(".py")]
-    if folder not in sys.path:
-        sys.path.insert(0, folder)
-    while name in sys.modules or "." in name:
-        if vars(sys.modules.get(name, sys)).get("__file__") == path:
+    return path
+
+
+def _import_folders(path: str) -> list[str]:
+    """The file's folder, and last the one that holds its outermost package."""
+    folder = root = os.path.dirname(path)
+    while os.path.isfile(os.path.join(root, "__init__.py")) and root != os.path.dirname(root):
+        root = os.path.dirname(root)
+    return list(dict.fromkeys([folder, root]))
+
+
+def _load_module(path: str, names: dict[str, Any] | None = None) -> ModuleType:
+    """Under its own name where that is free, so that a sibling's import finds it. It starts with `names`."""
+    parts = os.path.relpath(path, _import_folders(path)[-1])[: -len(".py")].split(os.sep)
+    name = ".".join(part.replace(".", "_") for part in parts)
+    while name in sys.modules:
+        if vars(sys.modules[name]).get("__file__") == path:
             return sys.modules[name]
-        name = name.replace(".", "_") + "_"
+        name += "_"
     spec = importlib.util.spec_from_file_location(name, path)
     assert spec and spec.loader
     sys.modules[name] = module = importlib.util.module_from_spec(spec)
+    vars(module).update(names or {})
+    seed_all(WEIGHTS_SEED)
     try:
         spec.loader.exec_module(module)
     except BaseException:
@@ -62,27 +86,16 @@ def load_module(file: str) -> ModuleType:
     return module
 
 
-def seed_all(seed: int) -> None:
-    """The global generators of the libraries that are loaded."""
-    random.seed(seed)
-    if "numpy" in sys.modules:
-        sys.modules["numpy"].random.seed(seed % 2**32)
-    if "torch" in sys.modules:
-        sys.modules["torch"].manual_seed(seed)
-    if "cupy" in sys.modules and sys.modules["cupy"].is_available():
-        sys.modules["cupy"].random.seed(seed)
-
-
-def _callable_in(module: ModuleType, *names: str) -> Call:
+def _callable_in(module: ModuleType, *names: str, inherited: dict[str, Any] | None = None) -> Call:
     for name in names:
-        if callable(found := getattr(module, name, None)):
+        if callable(found := getattr(module, name, None)) and found is not (inherited or {}).get(name):
             return found  # type: ignore[no-any-return]
     remedy = "Name a function as file.py:name; a KernelBench file needs Model or ModelNew, and get_inputs."
     raise EntryError(f"{module.__file__} has no function or class {' or '.join(names)}. {remedy}")
 
 
-def _as_arguments(made: Any) -> tuple[Any, ...]:
-    return tuple(made) if isinstance(made, (tuple, list)) else (made,)
+def _module_names(folders: list[str]) -> set[str]:
+    return {name.partition(".")[0] for folder in folders for name in os.listdir(folder)} - {*sys.builtin_module_names}
 
 
 def _on_gpu(value: Any) -> Any:
@@ -91,39 +104,76 @@ def _on_gpu(value: Any) -> Any:
     return value.cuda() if torch and movable and torch.cuda.is_available() else value
 
 
-def _kernelbench_inputs(problem: ModuleType) -> MakeInputs:
-    get_inputs = _callable_in(problem, "get_inputs")
-    return lambda: tuple(map(_on_gpu, _as_arguments(get_inputs())))
+class Entry:
+    """A function, and what makes its arguments. A process loads one, and imports from that one's folder first.
 
-
-def _kernelbench_model(module: ModuleType, problem: ModuleType, is_baseline: bool) -> Call:
-    make = _callable_in(module, *(("Model", "ModelNew") if is_baseline else ("ModelNew", "Model")))
-    seed_all(WEIGHTS_SEED)
-    arguments = [_on_gpu(each) for each in getattr(problem, "get_init_inputs", list)()]
-    seed_all(WEIGHTS_SEED)
-    model = _on_gpu(make(*arguments))
-    return sys.modules["torch"].no_grad()(model.__call__) if "torch" in sys.modules else model  # type: ignore[no-any-return]
-
-
-def load_entry(
-    file: str,
-    name: str | None,
-    inputs_file: str | None = None,
-    inputs_name: str | None = None,
-    problem_file: str | None = None,
-    is_baseline: bool = False,
-) -> tuple[Call, MakeInputs]:
-    """The function, and one that makes its arguments.
-
-    Without `name`, the file is KernelBench's: its ModelNew, or for a baseline its Model. `problem_file` has get_inputs
-    and get_init_inputs, if the file itself does not or another's are to be used.
+    Without `name`, the file is KernelBench's: its ModelNew, or for a baseline its Model. Without `inputs_name`,
+    `inputs_file` is a KernelBench problem.
     """
-    module = load_module(file)
-    problem = load_module(problem_file) if problem_file else module
-    call = _callable_in(module, name) if name else _kernelbench_model(module, problem, is_baseline)
-    if inputs_file and inputs_name:
-        make = _callable_in(load_module(inputs_file), inputs_name)
-        return call, lambda: _as_arguments(make())
-    if name and not hasattr(problem, "get_inputs"):
-        raise EntryError("A function needs `inputs`: file.py:name of a function that returns its arguments.")
-    return call, _kernelbench_inputs(problem)
+
+    def __init__(
+        self, file: str, name: str | None, inputs_file: str, inputs_name: str | None, is_baseline: bool = False
+    ) -> None:
+        self._path, self._inputs_path, self._inputs_name = _located(file), _located(inputs_file), inputs_name
+        self.is_kernelbench, self.has_kernelbench_inputs = not name, not inputs_name
+        own, self._inputs_folders = _import_folders(self._path), _import_folders(self._inputs_path)
+        sys.path[:] = [*own, *sys.path, *self._inputs_folders, os.getcwd()]
+        apart = _module_names([each for each in self._inputs_folders if each not in own])
+        self._namesakes = apart & _module_names([each for each in own if each not in self._inputs_folders])
+        self._set_aside: dict[str, ModuleType] = {}
+        self.call = _callable_in(_load_module(self._path), name) if name else self._model(is_baseline)
+
+    def _swap_namesakes(self) -> None:
+        names = [name for name in sys.modules if name.partition(".")[0] in self._namesakes]
+        names = [name for name in names if is_users(getattr(sys.modules[name], "__file__", None) or "a namespace")]
+        taken = {name: sys.modules.pop(name) for name in names}
+        sys.modules.update(self._set_aside)
+        self._set_aside = taken
+
+    @contextlib.contextmanager
+    def importing_for_inputs(self) -> Iterator[None]:
+        """The file of the inputs imports from its own folder too, which may have modules of the same names."""
+        self._swap_namesakes()
+        sys.path[:0] = self._inputs_folders
+        try:
+            yield
+        finally:
+            for folder in self._inputs_folders:
+                sys.path.remove(folder)
+            self._swap_namesakes()
+
+    @cached_property
+    def _inputs_module(self) -> ModuleType:
+        return _load_module(self._inputs_path)
+
+    def in_inputs_folder(self, function: Call, *arguments: Any) -> Any:
+        with self.importing_for_inputs():
+            _ = self._inputs_module
+            return function(*arguments)
+
+    def _model(self, is_baseline: bool) -> Call:
+        names: dict[str, Any] = {}
+        if self.has_kernelbench_inputs:
+            problem = self.in_inputs_folder(lambda: self._inputs_module)
+            if self._path != self._inputs_path:  # KernelBench runs a solution in its problem's namespace
+                names = {name: value for name, value in vars(problem).items() if not name.startswith("__")}
+        module = _load_module(self._path, names)
+        make = _callable_in(module, *(("Model", "ModelNew") if is_baseline else ("ModelNew", "Model")), inherited=names)
+        seed_all(WEIGHTS_SEED)
+        init_inputs = getattr(problem if self.has_kernelbench_inputs else module, "get_init_inputs", list)
+        arguments = list(map(_on_gpu, init_inputs()))
+        seed_all(WEIGHTS_SEED)
+        model = _on_gpu(make(*arguments))
+        return sys.modules["torch"].no_grad()(model.__call__) if "torch" in sys.modules else model  # type: ignore[no-any-return]
+
+    @cached_property
+    def inputs_function(self) -> Call:
+        module = self.in_inputs_folder(lambda: self._inputs_module)
+        if self.has_kernelbench_inputs and not self.is_kernelbench and not hasattr(module, "get_inputs"):
+            raise EntryError("A function needs `inputs`: file.py:name of a function that returns its arguments.")
+        return _callable_in(module, self._inputs_name or "get_inputs")
+
+    def make_inputs(self) -> tuple[Any, ...]:
+        made = self.inputs_function()
+        arguments = tuple(made) if isinstance(made, (tuple, list)) else (made,)
+        return tuple(map(_on_gpu, arguments)) if self.has_kernelbench_inputs else arguments

@@ -6,14 +6,10 @@ Arguments: the function's file and name, and the file and name of its inputs. A 
 from __future__ import annotations
 
 import sys
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-if TYPE_CHECKING:
-    from stallwise.trials.standalone.load import EntryError, load_entry, seed_all
-else:
-    from load import EntryError, load_entry, seed_all
-
-    del sys.modules["load"]  # the user may have a module of that name
+from stallwise.trials.standalone.load import Entry, EntryError, step_aside
+from stallwise.trials.standalone.seeds import seed_all
 
 # A fixed number, so that a profiler finds the same launch in every run. The first few warm up.
 CALLS = 30
@@ -29,12 +25,14 @@ def _wait(result: Any) -> None:
 
 
 def main(file: str, name: str, inputs_file: str, inputs_name: str) -> None:
+    step_aside()
     try:
-        call, make_inputs = load_entry(file, name, inputs_file, inputs_name, None if inputs_name else inputs_file)
+        entry = Entry(file, name, inputs_file or file, inputs_name)
+        call, _ = entry.call, entry.inputs_function
     except EntryError as error:
         sys.exit(str(error))
     seed_all(0)
-    arguments = make_inputs()
+    arguments = entry.in_inputs_folder(entry.make_inputs)
     _wait(call(*arguments))
     for _ in range(CALLS - 1):
         result = call(*arguments)

@@ -16,20 +16,25 @@ from collections.abc import Callable
 from json import dumps, loads
 from typing import Any
 
+from stallwise.trials.standalone.load import EntryError, is_users
+
 REASON_CHARS = 700
 POLL_S = 0.25
-SPARE_REQUESTS = 5
 _SET_PARENT_DEATH_SIGNAL = 1
 _COMPILER_ERROR = re.compile(r"^.*(?:\(\d+\)|:\d+): (?:fatal |catastrophic )?error\b.*$", re.M)
-_OURS = os.path.dirname(os.path.abspath(__file__))
+_OUT_OF_MEMORY = re.compile(r"out.?of.?memory|ALLOC_FAILED|RESOURCE_EXHAUSTED", re.I)
 
 
 class Failure(Exception):
     """The process raised, crashed or hung."""
 
+    @property
+    def is_out_of_memory(self) -> bool:
+        return bool(_OUT_OF_MEMORY.search(str(self)))
+
 
 def _explain(error: BaseException) -> str:
-    if type(error).__name__ == "EntryError":
+    if isinstance(error, EntryError):
         return str(error)
     text = str(error).strip()
     if compiler := _COMPILER_ERROR.search(text):
@@ -38,12 +43,7 @@ def _explain(error: BaseException) -> str:
         text += f"\nfrom {type(error.__cause__).__name__}: {error.__cause__}"
     if len(text) > REASON_CHARS:
         text = f"{text[: REASON_CHARS // 2]} ... {text[-REASON_CHARS // 2 :]}"
-    libraries = (_OURS, os.path.dirname(os.__file__), "<")
-    frames = [
-        frame
-        for frame in traceback.extract_tb(error.__traceback__)
-        if not frame.filename.startswith(libraries) and "-packages" not in frame.filename
-    ]
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if is_users(frame.filename)]
     where = f" ({os.path.basename(frames[-1].filename)}:{frames[-1].lineno})" if frames else ""
     return f"{type(error).__name__}{where}: {text}"
 
@@ -69,6 +69,7 @@ class Worker:
         self._replies, replies = os.pipe()
         self._status: int | None = None
         self._closed = False
+        self.is_idle = True
         self._pid = os.fork()
         if not self._pid:
             try:
@@ -89,10 +90,6 @@ class Worker:
         os.close(requests)
         os.close(replies)
 
-    def has_time(self) -> bool:
-        """For a few more requests like the last."""
-        return self._timeout_s - self.spent_s > SPARE_REQUESTS * self.last_s
-
     def _signal(self, number: int) -> None:
         if not self._closed:
             with contextlib.suppress(ProcessLookupError, PermissionError):
@@ -102,7 +99,7 @@ class Worker:
         message = json.dumps([method, arguments]).encode() + b"\n"
         if self.pauses:
             self._signal(signal.SIGCONT)
-        self._sent = time.monotonic()
+        self._sent, self.is_idle = time.monotonic(), False
         with contextlib.suppress(BrokenPipeError):  # `receive` says how it ended
             while message:
                 message = message[os.write(self._requests, message) :]
@@ -140,7 +137,7 @@ class Worker:
             elif left_s <= 0:
                 self.close()
                 raise Failure(f"It hung, or needs more than timeout_s ({self._timeout_s:g} s), and was stopped.")
-        self.last_s = time.monotonic() - self._sent
+        self.last_s, self.is_idle = time.monotonic() - self._sent, True
         self.spent_s += time.monotonic() - started
         if self.pauses:
             self._signal(signal.SIGSTOP)

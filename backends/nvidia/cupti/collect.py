@@ -10,6 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from stallwise.backends.failures import FAULT_STACKS, RUN_IT_ALONE, ProgramError, how_it_ended, quote
+from stallwise.backends.interfaces import Injection
 from stallwise.backends.loads import check_load, keep_load_times, load_of
 from stallwise.backends.nvidia.cupti.build import build_library, find_compiler
 from stallwise.backends.nvidia.cupti.files import FACTS_SUFFIX, ProcessFiles, processes_in
@@ -61,13 +62,15 @@ def prerequisites_problem(host: Host) -> Problem | None:
     return None if find_compiler(host) else NO_COMPILER
 
 
-def _library(host: Host, folder: Path) -> Path:
+def injection(host: Host, folder: Path) -> Injection:
     if not (compiler := find_compiler(host)):
         raise TimelineUnavailable(f"{NO_COMPILER.problem} {NO_COMPILER.remedy}")
     try:
-        return build_library(compiler, host, folder.parent.parent / "cache")
+        library = build_library(compiler, host, folder.parent.parent / "cache")
     except CaptureError as error:
         raise TimelineUnavailable(str(error)) from None
+    env = {"STALLWISE_TIMELINE_RUN": str(secrets.randbits(63)), "STALLWISE_TIMELINE_BYTES": str(MAX_BYTES)}
+    return Injection(str(library), env, "STALLWISE_TIMELINE")
 
 
 def _cupti_failure(process: ProcessFiles, number: int) -> str:
@@ -183,18 +186,17 @@ def _outcome(
 def record_timeline(request: CaptureRequest, host: Host, folder: Path) -> Collected:
     """Records the whole run. The request's window is for the reader to apply; here it can only end the run early."""
     folder = folder.absolute()
-    library, recording = str(_library(host, folder)), folder / TIMELINE_PART
+    (library, settings, folder_variable), recording = injection(host, folder), folder / TIMELINE_PART
     recording.mkdir(parents=True, exist_ok=True)
     limit = request.launch_skip + request.launch_count if request.launch_count and not request.range_name else 0
     env = {
         **FAULT_STACKS,
+        **settings,
         "CUDA_INJECTION64_PATH": library,
         "NVTX_INJECTION64_PATH": library,
-        "STALLWISE_TIMELINE": str(recording),
-        "STALLWISE_TIMELINE_RUN": str(secrets.randbits(63)),
+        folder_variable: str(recording),
         "STALLWISE_TIMELINE_LAUNCHES": str(limit),
         "STALLWISE_TIMELINE_AWAITS_WINDOW": str(int(limit > 0 and _may_mark_a_window(request.command, host.cwd))),
-        "STALLWISE_TIMELINE_BYTES": str(MAX_BYTES),
     }
     # A server may take SIGTERM over and then die of it, as uvicorn does, so the library is told to finish before that.
     load_over = folder / "load-over"

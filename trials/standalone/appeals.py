@@ -1,0 +1,201 @@
+"""Whether a result that is off the baseline's is right all the same. Each appeal costs more calls of the baseline."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import time
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Any
+
+from stallwise.trials.standalone import arrays, perturbations
+from stallwise.trials.standalone.baseline import Baseline
+from stallwise.trials.standalone.errors import Band, Distance, Errors, Pieces, Reference, Tolerance, bands_of
+from stallwise.trials.standalone.leaves import Leaves
+from stallwise.trials.standalone.limits import Limits
+from stallwise.trials.standalone.result import CANCELLED, FEW_ELEMENTS, Result, as_array
+from stallwise.trials.standalone.tolerances import BFLOAT16, FLOAT32, OWN_ERROR_FACTOR, TF32, Precision
+
+LEAST_TRIES, MOST_TRIES, TRIES_S = 4, 16, 5.0
+NEAR = 8  # times the limit, within which another sample of the baseline's error may be as large
+UNRELATED = 0.25  # a relative error from which two answers are not those of one computation
+SAME_STREAM = 0.1  # of the distance between two seeds' answers
+OTHER_SEEDS = 5
+# Another draw is as far away as the baseline's own others, give or take this share and so many times their range.
+ALIKE_WITHIN, ALIKE_RANGES, FEW_ALIKE_WITHIN = 0.1, 3, 20
+SENSITIVE = 0.1  # the share of its elements that move when the inputs do
+
+
+def _tries(results: list[Result]) -> Iterator[tuple[int, list[Result]]]:
+    """For as long as some fail."""
+    deadline = time.monotonic() + TRIES_S
+    for number in range(MOST_TRIES):
+        results = [result for result in results if not result.passes]
+        if not results or (number >= LEAST_TRIES and time.monotonic() > deadline):
+            return
+        yield number, results
+
+
+def _same_size(leaves: Leaves, path: str, baseline: Any) -> Any:
+    """None unless that run has such an array too."""
+    found = as_array(leaves.get(path))
+    return found if found is not None and len(found) == len(baseline) else None
+
+
+def total_difference(first: Pieces, second: Any) -> float:
+    reference = Reference(second, [Band(0.0, math.inf, 0.0)], Tolerance(FLOAT32, 0.0, 1.0))
+    return reference.distance(first).bands[0].total
+
+
+def exact_beside(leaves: Leaves, path: str, baseline: Any) -> Any:
+    """The wide answer at this path. Where the baseline's type cannot hold it, as with a mask, the baseline's stands."""
+    if (exact := _same_size(leaves, path, baseline)) is None:
+        return None
+    xp, baseline = arrays.functions_for(exact), arrays.like(baseline, exact)
+    if arrays.dtype_of(exact) == arrays.dtype_of(baseline):
+        return None if arrays.are_equal(exact, baseline) else exact
+    for part in arrays.pieces(exact):
+        fits = abs(arrays.computable(arrays.cast(exact[part], arrays.dtype_of(baseline)))) < math.inf
+        if not fits.all():
+            exact = (
+                arrays.copy_of(exact) if arrays.library_of(exact) == "numpy" and not exact.flags.writeable else exact
+            )
+            known = xp.where(fits, exact[part], arrays.cast(baseline[part], arrays.dtype_of(exact)))
+            if arrays.library_of(exact) == "jax":
+                exact = exact.at[part].set(known)
+            else:
+                exact[part] = known
+    return exact
+
+
+class Appeals:
+    """Of one round."""
+
+    def __init__(self, baseline: Baseline, limits: Limits) -> None:
+        self._baseline, self._limits = baseline, limits
+
+    def _is_related(self, result: Result, exact: Any, own: Distance, tolerance: Tolerance) -> bool:
+        """A kernel that reads raw memory gives rubbish on wider inputs, and a wider type may draw other numbers."""
+        baseline = self._baseline
+        between_seeds = max(self._between_seeds.get(result.path, [0.0])) if baseline.draws else 0.0
+        if between_seeds and total_difference(result.baseline.__getitem__, exact) > SAME_STREAM * between_seeds:
+            return False
+        if own.relative(tolerance) < UNRELATED:
+            return True
+        for path, leaf in baseline.answer.items():  # this result may be a zero, of which only rounding is left
+            if (
+                self._limits.is_inexact(path)
+                and (wide := exact_beside(baseline.exact, path, as_array(leaf))) is not None
+            ):
+                reference = Reference(wide, bands_of(wide), tolerance)
+                if reference.distance(as_array(leaf).__getitem__).relative(tolerance) < UNRELATED:
+                    return True
+        return False
+
+    def by_exact_answer(self, result: Result) -> None:
+        """A small multiple of the baseline's own error is allowed. Without an exact answer, the type's tolerance is."""
+        path, baseline, limits = result.path, result.baseline, self._limits
+        if (exact := exact_beside(self._baseline.exact, path, baseline)) is not None:
+            bands, yardstick = bands_of(exact), self._baseline.yardsticks[0]
+            tolerance = limits.tolerance(path, has_exact=True)
+            own = Reference(exact, bands, tolerance).distance(baseline.__getitem__)
+            if (result.has_few or own.relative(tolerance) > tolerance.rtol) and limits.follow_inputs(path):
+                tolerance = limits.tolerance(path, has_exact=True)
+                own = Reference(exact, bands, tolerance).distance(baseline.__getitem__)
+            result.hold_to(Reference(exact, bands, tolerance, also=baseline), yardstick)
+            if result.passes and own.relative(tolerance) < CANCELLED:
+                return
+            if self._is_related(result, exact, own, tolerance):
+                result.own = own.bands
+                return
+        limits.follow_inputs(path)
+        result.hold_to(limits.reference(path, baseline, has_exact=False), "")
+
+    def by_more_samples(self, results: list[Result]) -> None:
+        """The baseline's error on one input can be small by chance, above all in a single number."""
+
+        def may_be_chance(result: Result) -> bool:
+            is_narrow = result.own and max(map(result.relative, result.own)) > FLOAT32.rtol
+            return bool(
+                result.own and not result.distance.not_finite and (result.has_few or is_narrow or result.excess < NEAR)
+            )
+
+        with contextlib.suppress(Exception):  # a baseline may refuse such inputs
+            for number, failing in _tries(list(filter(may_be_chance, results))):
+                change = perturbations.rounded_anew(number << 40)
+                wide = self._baseline.run(change, dtype=self._baseline.yardsticks[0])
+                narrow = self._baseline.run(change)
+                for result in failing:
+                    rounded = _same_size(narrow, result.path, result.baseline)
+                    exact = None if rounded is None else exact_beside(wide, result.path, rounded)
+                    if exact is not None and result.own:
+                        known = result.reference
+                        sample = Reference(exact, known.bands, known.tolerance).distance(rounded.__getitem__).bands
+                        result.own = [
+                            Errors(max(old.worst, sample[index].worst), max(old.total, sample[index].total), old.weight)
+                            for index, old in enumerate(result.own)
+                        ]
+
+    def _narrower(self, results: list[Result], precision: Precision) -> list[Result]:
+        moved: list[bool] = []
+        answer = self._baseline.run(perturbations.below_the_digits_of(precision, moved))
+        found = [(result, _same_size(answer, result.path, result.baseline)) for result in results]
+        alike = [result for result, array in found if array is not None and arrays.are_equal(array, result.baseline)]
+        if not (alike and any(moved)):
+            return []
+        answer = self._baseline.run(perturbations.rounded_anew(0))
+        found = [(result, _same_size(answer, result.path, result.baseline)) for result in alike]
+        return [
+            result
+            for result, array in found
+            if array is not None and int((array != result.baseline).sum()) >= max(1, SENSITIVE * len(array))
+        ]
+
+    def by_working_precision(self, results: list[Result]) -> None:
+        """A baseline that ignores its inputs' last digits computes in a narrower type, which no wider input changes."""
+        for precision in (BFLOAT16, TF32):
+            finer = [each for each in results if self._limits.precision(each.path).epsilon < precision.epsilon]
+            with contextlib.suppress(Exception):
+                for result in self._narrower(finer, precision) if finer else ():
+                    self._limits.narrow_to(result.path, precision)
+                    result.hold_to(self._limits.reference(result.path, result.baseline, has_exact=False), "")
+
+    def by_last_places(self, results: list[Result]) -> None:
+        """An element may be off by what the inputs' last digits move it: a sum that cancels, or a step at its edge."""
+        movable = [each for each in results if not each.distance.not_finite]
+        with contextlib.suppress(Exception):
+            for number, failing in _tries(movable):
+                coarsest = max((self._limits.precision(each.path) for each in failing), key=lambda each: each.epsilon)
+                answer = self._baseline.run(perturbations.in_last_places(number, coarsest))
+                for result in failing:
+                    if (moved := _same_size(answer, result.path, result.baseline)) is None:
+                        continue
+                    known, xp = result.reference, arrays.functions_for(result.baseline)
+                    slack = OWN_ERROR_FACTOR * abs(arrays.computable(moved) - arrays.computable(result.baseline))
+                    slack = xp.where(slack < math.inf, slack, 0)
+                    slack = slack if known.slack is None else xp.maximum(slack, known.slack)
+                    wider = Reference(known.array, known.bands, known.tolerance, known.also, slack)
+                    result.hold_to(wider, result.yardstick, result.own)
+
+    @cached_property
+    def _between_seeds(self) -> dict[str, list[float]]:
+        """How far the baseline's answers to other seeds are from this round's."""
+        ours = {path: as_array(leaf) for path, leaf in self._baseline.keep_answer().items()}
+        found: dict[str, list[float]] = {}
+        for shift in range(1, OTHER_SEEDS + 1):
+            answer = self._baseline.run(shift=shift)
+            for path, array in ours.items():
+                if array is not None and (other := _same_size(answer, path, array)) is not None:
+                    found.setdefault(path, []).append(total_difference(other.__getitem__, array))
+        return found
+
+    def is_another_draw(self, path: str, got: Pieces, baseline: Any, is_known: bool) -> bool:
+        """`is_known` means that another of its results has shown it to draw otherwise."""
+        if not any(distances := self._between_seeds.get(path, [])):
+            return False
+        distance, low, high = total_difference(got, baseline), min(distances), max(distances)
+        if is_known or len(baseline) < FEW_ELEMENTS:
+            return distance <= FEW_ALIKE_WITHIN * high
+        margin = ALIKE_WITHIN * high + ALIKE_RANGES * (high - low)
+        return max(low - margin, low / FEW_ALIKE_WITHIN) <= distance <= high + margin

@@ -1,0 +1,75 @@
+"""Small changes to a round's inputs, which show how much the baseline's own rounding can move its answer."""
+
+from __future__ import annotations
+
+import math
+import random
+from typing import Any
+
+from stallwise.trials.standalone import arrays
+from stallwise.trials.standalone.arguments import Change
+from stallwise.trials.standalone.tolerances import FLOAT32, Precision, precision_of
+
+LAST_PLACES = 16  # as far as another order of a long sum moves it
+OTHER_ROUNDINGS = 2.0**-6  # enough to round anew in any type, and too little to change how large the errors are
+PATTERN = 4099  # elements: a prime, so that the pattern does not follow rows
+_MANTISSA_BITS = 23
+
+
+def _is_data(array: Any) -> bool:
+    """Whole numbers may be labels or a mask, and a single number a count."""
+    if not precision_of(arrays.dtype_of(array)) or not array.shape or arrays.spec_of(array)["itemsize"] == 1:
+        return False
+    values = arrays.flat(array)
+    sample = abs(arrays.computable(values[:: len(values) // PATTERN | 1]))
+    return bool((sample % 1 > 0).any())
+
+
+def _scaled(array: Any, seed: int, size: float) -> Any:
+    """Each element by a factor of its own, between 1 - size and 1 + size."""
+    xp, values = arrays.functions_for(array), array.reshape(-1)
+    draw = random.Random(seed).uniform
+    pattern = [1 + size * draw(-1, 1) for _ in range(min(len(values), PATTERN))]
+    if arrays.library_of(array) == "torch":
+        factors = xp.tensor(pattern, dtype=array.real.dtype if array.is_complex() else array.dtype, device=array.device)
+    else:
+        factors = xp.asarray(pattern, dtype=array.real.dtype)
+    whole = len(values) // len(pattern) * len(pattern)
+    if arrays.library_of(array) == "jax":
+        return array * xp.resize(factors, array.shape)
+    rows, rest = values[:whole].reshape(-1, len(pattern)), values[whole:]
+    rows *= factors
+    rest *= factors[: len(rest)]
+    return array
+
+
+def rounded_anew(seed: int) -> Change:
+    return lambda array: _scaled(array, seed + math.prod(array.shape), OTHER_ROUNDINGS) if _is_data(array) else array
+
+
+def in_last_places(number: int, precision: Precision) -> Change:
+    """Tries come in opposite pairs, so that one of each crosses an edge that is near. Coarser inputs stay."""
+    seeds = iter(range(number // 2 << 20, 1 << 62))
+
+    def change(array: Any) -> Any:
+        own = precision_of(arrays.dtype_of(array))
+        if not own or own.epsilon > min(precision.epsilon, FLOAT32.epsilon) or not _is_data(array):
+            return array
+        return _scaled(array, next(seeds), (-1) ** number * LAST_PLACES * own.epsilon)
+
+    return change
+
+
+def below_the_digits_of(precision: Precision, moved: list[bool]) -> Change:
+    """Changes the float32 matrices so that they round to the same values of `precision`, in any mode of rounding."""
+    low = (1 << (_MANTISSA_BITS + round(math.log2(precision.epsilon)) - 1)) - 1
+
+    def change(array: Any) -> Any:
+        if arrays.dtype_of(array) != "float32" or len(array.shape) < 2:
+            return array
+        bits = arrays.reinterpreted(array, "int32")
+        has_more = ((bits & low) != 0) & (array == array)
+        moved.append(bool(has_more.any()))
+        return arrays.reinterpreted(arrays.functions_for(array).where(has_more, bits & ~low | 1, bits), "float32")
+
+    return change
