@@ -32,6 +32,13 @@ class Tolerance(BaseModel):
     atol: float | None = None
 
 
+class RunNoise(BaseModel):
+    """Of commands, as log ratios."""
+
+    offset: float  # by which two processes of the same code may differ
+    error: float = 0.0  # the standard error of one round's ratio, from its steps
+
+
 class Trial(BaseModel):
     """What was measured of one candidate."""
 
@@ -43,6 +50,7 @@ class Trial(BaseModel):
     # One of each for every round. The two of a round ran one after the other, in alternating order.
     times_us: list[float] = []
     baseline_times_us: list[float] = []
+    noise: RunNoise | None = None
     launches: int | None = None  # in one call or step
     kernels: list[str] = []  # full names, the most time first
     doubt: str | None = None  # why its times support no verdict, such as another process on the GPU

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from stallwise.schemas.benchmark import BenchmarkVerdict, TimedBy, Trial
-from stallwise.trials.standalone.sign_test import SAME_WITHIN, Gain, gain_of
+from stallwise.trials.standalone.sign_test import SAME_WITHIN, Gain, gain_of, gain_of_runs
 
 # Two processes with the same code differ by their memory's layout alone, which no number of rounds averages out.
 LEAST_GAIN: dict[TimedBy, float] = {"gpu": 0.015, "step": 0.02, "run": 0.03, "host": 0.05}
@@ -18,7 +18,8 @@ class Judgement(NamedTuple):
 def judge(trial: Trial, timed_by: TimedBy, candidates: int) -> Judgement:
     if trial.failure:
         return Judgement(trial.failure, trial.reason)
-    if not (gain := gain_of(trial.baseline_times_us, trial.times_us, candidates)):
+    rounds, noise = (trial.baseline_times_us, trial.times_us, candidates), trial.noise
+    if not (gain := gain_of_runs(*rounds, noise.offset, noise.error) if noise else gain_of(*rounds)):
         return Judgement("undecided", trial.doubt or "Fewer than two rounds were timed. Use a smaller input.")
     if trial.doubt:
         return Judgement("undecided", trial.doubt, gain)
