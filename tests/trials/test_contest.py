@@ -10,7 +10,7 @@ from support.timelines import Program
 from stallwise.hosts.local import Host
 from stallwise.schemas.benchmark import Tolerance
 from stallwise.trials.commands import contest
-from stallwise.trials.commands.runner import Run
+from stallwise.trials.commands.runner import CommandFailed, Run
 from stallwise.trials.verdicts import judge
 
 
@@ -25,8 +25,12 @@ def bench(tmp_path, monkeypatch):
         order, clock = [], [0.0]
 
         def run(argv, collector=None):
-            seconds, text, *profile = programs[int(argv[0])]()
             order.append(argv[0])
+            try:
+                seconds, text, *profile = programs[int(argv[0])]()
+            except TimeoutError:
+                runner.host.overruns, runner.host.timed_out = runner.host.overruns + 1, True
+                raise CommandFailed("It had not ended.") from None
             clock[0] += seconds
             if output:
                 (tmp_path / "printed").write_text(text)
@@ -91,6 +95,12 @@ def test_a_difference_is_confirmed_as_time_allows(bench):
     quick, long = (bench(program(seconds, "sum 2.5"), program(seconds, "sum 9.5")) for seconds in (0.1, 60))
     assert (quick.verdicts, quick.order) == (["wrong"], "01" + "0" * 7)
     assert (long.verdicts, long.order) == (["wrong"], "0100")
+
+
+def test_only_a_candidates_first_run_may_say_more(bench):
+    once, always = program(1, "Compiling\nsum 2.5", "sum 2.5"), program(1, "No luck\nsum 2.5")
+    later = program(1, "sum 2.5", "No luck\nsum 2.5", "sum 2.5")
+    assert bench(program(2, "sum 2.5"), once, always, later).verdicts == ["faster", "wrong", "wrong"]
 
 
 def test_a_last_digit_must_differ_again_and_again(bench):
@@ -161,3 +171,11 @@ def test_steps_that_scatter_are_not_the_same_because_their_means_agree(bench):
     played = bench(twice(0), twice(1), gpu=GPU)
     assert played.verdicts == ["undecided"]
     assert played.trial.noise.error > 0.02
+
+
+def test_a_candidate_that_hangs_is_waited_for_once(bench):
+    def hangs():
+        raise TimeoutError
+
+    played = bench(trainer(), hangs, gpu=GPU)
+    assert (played.verdicts, played.order) == (["failed"], "01")

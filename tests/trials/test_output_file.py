@@ -17,6 +17,8 @@ from stallwise.hosts.local import Host
 from stallwise.hosts.standalone.supervise import _runs
 from stallwise.profiles.store import Store
 from stallwise.schemas.errors import CaptureError, InputError
+from stallwise.tools.common.arguments import RunArguments
+from stallwise.tools.common.workspace import Workspace
 from stallwise.trials.commands.recovery import Recovery
 from stallwise.trials.commands.runner import CommandFailed, runner_for
 
@@ -105,6 +107,18 @@ def test_after_a_kill_of_everything_any_call_puts_it_back_and_keeps_a_newer_file
         stallwise.benchmark(baseline="absent.py:run", candidates=["true"], cwd=work.parent)
     assert sorted(contents(work).values()) == ["mine", "newer"]
     assert contents(work)["out"] == "mine"
+
+
+def test_a_file_that_only_a_launcher_sees_is_named_and_then_put_back_through_it(work, home, monkeypatch):
+    killed_benchmark(work, launcher="env")
+    (work / "out").unlink(missing_ok=True)
+    monkeypatch.setattr("stallwise.trials.commands.recovery.recover_noted", lambda note, say: True)
+    for launcher, said in ((None, "out of reach from here"), ("env", "It is back in place")):
+        recovery = Recovery(store := Store(home))
+        with Workspace(store).reach(RunArguments(launcher=launcher)) as host, store.draft() as folder:
+            recovery.put_back_all(host, folder)
+        assert [said in message for message in recovery.said] == [True]
+    assert contents(work) == {"out": "mine"}
 
 
 def test_another_store_ends_an_orphan_that_writes_on(work):

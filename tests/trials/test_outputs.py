@@ -50,6 +50,10 @@ def reason(old, new):
         ("PASS in 1m 5s", "PASS in 58.2s"),
         ("sum 2.5 at 1.2 s/it", "sum 2.5 at 3.1 it/s"),
         ("sum 2.5, tokens/sec: 987", "sum 2.5, tokens/sec: 5,123"),
+        ("12,345 tokens/s, sum 2.5", "987 tokens/s, sum 2.5"),
+        ("I0101 01:23:27.123456 1402 train.py:45] sum 2.5", "I0101 01:23:29.000001 77 train.py:48] sum 2.5"),
+        ("10:00:01 | INFO | __main__:train:45 - sum 2.5", "10:00:02 | INFO | __main__:train:48 - sum 2.5"),
+        ("sum 1,234,567.89", "sum 1,234,569.01"),
         ("sum 2.5, took 1.2 ms", "sum 2.5, took 870 us"),
         ("sum,time (ms)\n2.5,1.2", "sum,time (us)\n2.5,870"),
         ('{"sum": 2.5, "times": [1.5, 1.25]}', '{"sum": 2.5, "times": [0.5, 0.5, 0.5]}'),
@@ -88,6 +92,9 @@ def test_text_that_matches(old, new):
         ("inf", "1e30"),
         ("1000000", "1000001"),
         ("1 2", "1"),
+        ("900,234.50", "900,236.50"),
+        ("iter 1 hash 5000\niter 2 hash 6000\niter 3 hash 70", "iter 1 hash 5000\niter 2 hash 6001\niter 3 hash 71"),
+        ("batch 32 sum 123.45", "batch 32 sum 124.45"),
         ("1\r2\r", "3\r2\r"),
         ("1e9 1e9 0.001000", "1e9 1e9 0.002000"),
         ("1e-9", "0"),
@@ -125,6 +132,8 @@ def test_text_that_differs(old, new):
         "Time for 100 steps: T\nTime per step: T\nAverage time (s): T\nR",
         "real 0mTs\nR",
         "step,loss,time_s\n1,R,T\n2,R,T\nsum R",
+        "step,loss,time\n,,ms\n1,R,T\n,,\n2,R,T",
+        "relu T ± T ms, sum R ± R",
         "name;Time (ms);sum\nrelu;T;R",
         "| kernel | GB/s | sum |\n|---|---|---|\n| relu | T | R |",
         "kernel    time (ms)   max value\n--------\nrelu   T   R\ngelu   T   R",
@@ -161,6 +170,7 @@ def test_the_times_are_named_and_a_difference_is_located():
     assert "ends before the baseline's line 2 ('b')" in reason("a\nb", "a")
     assert "integers that differ by one" in reason("hits 10 20", "hits 11 19")
     assert "integers that differ by one" in reason(np.array([2**60, 3]), np.array([2**60 + 1, 3]))
+    assert judged(np.array([2**60, 3]), np.array([2**60 + 1, 3])) == "wrong"
 
 
 @pytest.mark.parametrize(

@@ -68,10 +68,13 @@ class _Contest:
     def _execute(self, argv: list[str], name: str, timed_by: TimedBy) -> _Measured:
         self.runner.host.progress(f"Running {name}")
         if timed_by == "step" and self.gpu:
+            overruns = (host := self.runner.host).overruns
             with suppress(StallwiseError):  # the plain run shows whether the command is at fault
                 run = self.runner.record(argv, COLLECTORS[self.gpu.vendor])
                 return _Measured(run, scope_of(read_profile(run.timeline)) if run.timeline else None, True)
-            self.runner.host.progress(f"Running {name} without a timeline")
+            if argv is not self.baseline and host.overruns > overruns and host.timed_out:
+                raise CommandFailed(f"It had not ended after {host.timeout_s:g} s (timeout_s).")
+            host.progress(f"Running {name} without a timeline")
         return _Measured(self.runner.run(argv), None, False)
 
     def _written(self, run: Run) -> bytes:
@@ -114,10 +117,15 @@ class _Contest:
             outcome = self.expected.compare(data)
         return outcome
 
+    def _again(self, candidate: _Candidate) -> Outcome:
+        return self._outcome(self._execute(candidate.argv, candidate.name, "run").run)
+
     def _check(self, candidate: _Candidate, run: Run) -> None:
         trial, outcome = candidate.trial, self._outcome(run)
+        if outcome.longer and not trial.checked:  # only a first run compiles, or builds a cache
+            outcome = self._again(candidate)
         for _ in range(SLIGHT_REPEATS):
-            if outcome.slight and not self._outcome(self._execute(candidate.argv, candidate.name, "run").run).wrong:
+            if outcome.slight and not self._again(candidate).wrong:
                 why = f"{outcome.reason} Another run matched, so that may be rare noise, or a race."
                 outcome = Outcome(outcome.max_error, why)
         trial.checked = True

@@ -6,7 +6,7 @@ learning rates. The log cannot tell these apart, so such a candidate is neither 
 
 import numpy as np
 
-from stallwise.trials.commands.labels import Role
+from stallwise.trials.commands.labels import Role, label_before
 from stallwise.trials.commands.printed import Printed
 from stallwise.trials.standalone.tolerances import FLOAT32
 
@@ -36,7 +36,9 @@ def may_be_drift(old: Printed, new: Printed, first: int, count: int) -> bool:
         size = max(abs(expected[at]), np.median(np.abs(expected[at : at + 2 * LEAST_SERIES])))
         errors, digit = np.nan_to_num(np.abs(got - expected) / size), old.last_digit[first] / size
     onset, earlier, later = errors[at], errors[:at], errors[at + 1 :]
-    evolves = old.roles[first] == Role.EVOLVING
+    label = label_before(old.label_texts[old.labels[first]])
+    is_a_loss = bool(label and label.role == Role.EVOLVING)  # or an accuracy, which may be a count
+    evolves = old.roles[first] == Role.EVOLVING and bool(is_a_loss or digit)
     if len(later) and (got[max(at - 1, 0) :] == got[at]).all() and later.max() > 2.5 * digit:
         return False  # it has stopped learning
     if evolves and at and onset <= 1.5 * digit:
@@ -48,7 +50,7 @@ def may_be_drift(old: Printed, new: Printed, first: int, count: int) -> bool:
         return bool(at and digit and grows and onset <= (AFTER_A_MATCH if earlier.any() else WITHOUT_A_LABEL))
     if not at:
         is_late = _follows(MANY_STEPS, old, first) or (old.roles[:first] == Role.EVOLVING).sum() >= LEAST_SERIES
-        return bool(is_late and onset <= AFTER_UNSEEN_STEPS)
+        return bool(is_a_loss and is_late and onset <= AFTER_UNSEEN_STEPS)
     if earlier.any() or (len(later) and at >= LEAST_SERIES and _follows(MANY_STEPS * LEAST_SERIES, old, first)):
         return bool(onset <= AFTER_LONG_AGREEMENT)
     unseen = max(digit, FLOAT32.epsilon)

@@ -40,6 +40,7 @@ class Outcome(NamedTuple):
     reason: str | None = None  # None if it matches
     wrong: bool = False  # otherwise the difference leaves it unchecked
     slight: bool = False  # wrong, but only in a last digit
+    longer: bool = False  # wrong in its words, and with more lines
 
 
 def _form(output: Output) -> str:
@@ -98,7 +99,9 @@ class _Model:
         before = self._judged(got, self.numbers.difference(got, count))
         if before.reason and before.reason.endswith(_DRIFT):
             return before
-        return Outcome(None, before.reason if before.wrong else reason, wrong=True)
+        if before.wrong:
+            return Outcome(None, before.reason, wrong=True)
+        return Outcome(None, reason, wrong=True, longer=len(got.forms) > len(old.forms))
 
     @cached_property
     def unchecked(self) -> str | None:

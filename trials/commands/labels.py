@@ -37,7 +37,7 @@ _UNIT_AS_LABEL = re.compile(
 )
 _SUFFIX = re.compile(r"(?:[kKMGhmx%]| %| x)(?!\w)")  # of a number that its label has given away
 _WORD = re.compile(r"[A-Z]?[a-zµμ]+\d*|[A-Z]+\d*|/")
-_FIELD_END = re.compile(r"[,;|\t\x01]|  ")
+_FIELD_END = re.compile(r"[,;|{\t\x01]|  ")
 _LINKS = " \t:=\"'([{~*"
 MAY_NAME_A_TIME = re.compile(
     rf"(?i)tim|sec|laps|laten|durat|too?k|eta|put|width|speed|fu\b|flop|ops|ps\b"
@@ -51,7 +51,7 @@ def _words(text: str) -> frozenset[str]:
 
 _TIMES = _words(
     "time elapsed runtime walltime wall wallclock duration latency eta took takes timestamp timing timer ttft tpot "
-    "throughput bandwidth speedup mfu hfu tflops gflops fps qps tps ips sps wps ts"
+    "throughput bandwidth speedup mfu hfu tflops gflops fps qps tps ips sps wps ups ts"
 )
 _SEVERAL_TIMES = _words("times timings latencies durations runtimes")
 _STATISTICS = _words("avg average mean median min max std stddev stdev best p50 p90 p95 p99")

@@ -11,9 +11,8 @@ from stallwise.trials.commands.labels import Label, Role, Unit, label_before, su
 
 SLOT = "\0"
 STAMP = "\1"  # stands for a time that has a shape of its own, such as 0:01:02
-GROUPING = "\2"  # stands for a comma that may only group digits
 LONGEST_HEADING = 4000
-_SAME_QUANTITY = re.compile(r"[:\x02]| *(?:±|\+/?-) *")
+_SAME_QUANTITY = re.compile(r":| *(?:±|\+/?-) *")
 _BRACKET = re.compile(r"[\[\]{}]")
 _WIDE_SPACE = re.compile(r" {2,}")
 _SPACE_BETWEEN_CELLS = re.compile(r"(?<!\() +(?![ ()\[]|[nuµμm]?s\b(?<=\0 s)|[nuµμm]s\b(?<=\0 .s))")
@@ -46,7 +45,7 @@ def depth_after(gap: str, depth: int) -> int:
 def _cells(heading: str, row: str) -> tuple[list[str], list[str]] | None:
     for delimiter in _DELIMITERS:
         if len(names := delimiter.split(heading)) > 1:
-            cells = delimiter.split(row.replace(GROUPING, ",") if delimiter.pattern[0] == "," else row)
+            cells = delimiter.split(row)
             return (names, cells) if len(cells) == len(names) else None
     heading, row = heading.strip(" #"), row.strip()
     if row == SLOT:
@@ -80,7 +79,9 @@ def _units(gaps: list[str]) -> list[Unit | None]:
     """In `loss 7.6 ms/batch 5.1`, what looks like one number's unit is the next one's label."""
     units = list(map(unit_after, gaps[1:]))
     for place in range(len(units) - 2, -1, -1):
-        if (unit := units[place]) and unit.may_label_the_next and not units[place + 1]:
+        if units[place + 1] and gaps[place + 1] != ":" and _SAME_QUANTITY.fullmatch(gaps[place + 1]):
+            units[place] = Unit("", False, False)  # 5.1 ± 0.2 ms
+        elif (unit := units[place]) and unit.may_label_the_next and not units[place + 1]:
             own = label_before(gaps[place])
             is_key = gaps[place + 1].rstrip().endswith((":", "="))
             is_free = own is not None and (own.names_a_result or unit.reads_as_label)
@@ -95,7 +96,7 @@ def _goes_on(before: str, after: str, label: Label | None, last: Label) -> bool:
         return True
     if not label:
         return False
-    return (label.only_statistic and (last.statistic or "(" in before)) or label.text.lower() == "data"
+    return (label.only_statistic and (last.statistic or "(" in before)) or label.text.lower() in ("data", "user", "sys")
 
 
 def _label(own: Label | None, column: Label | None) -> Label | None:
@@ -107,7 +108,7 @@ def _label(own: Label | None, column: Label | None) -> Label | None:
 
 def _shared(last: Label, before: str) -> Label:
     """The values of a list share its label. But in `epoch 3 0.25`, the second number is no epoch."""
-    is_part = last.role != Role.TIME and before.strip() in ("/", GROUPING)
+    is_part = last.role != Role.TIME and before.strip() == "/"
     return last if last.role < Role.COUNTER or is_part else _UNLABELLED
 
 
@@ -121,7 +122,7 @@ def read_line(template: str, heading: str, depth: int) -> Line:
         by_label = bool(label and label.role == Role.TIME)
         goes_on = is_time and _goes_on(before, after, own, last)
         if label and label.names_a_result:  # an error may be measured in seconds, and a kernel may be called loss
-            is_time = bool(unit and ("/" in unit.text or not unit.text.startswith(" ")))
+            is_time = bool(unit and ("/" in unit.text or unit.text[:1].strip()))
         else:
             awaited = announced and before.rstrip().endswith((":", "=", " is", " was"))
             is_time = bool(by_label or unit or goes_on or awaited or depth)

@@ -169,7 +169,8 @@ class Numbers:
         if near.all() and not often.any():
             return np.zeros(len(near), np.uint8)
         rounding = np.maximum(piece.size, size) <= self._residue(piece)
-        rounding |= error <= CANCELLED * (default_rtol(self._precision) if self._precision else 0) * piece.large
+        if self._precision:
+            rounding |= (allowed > 0) & (error <= CANCELLED * default_rtol(self._precision) * piece.large)
         digit = self._printed.last_digit[piece.at] if self._printed else np.zeros(len(size))
         rounding &= self._tolerance.atol is None
         kinds = {

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from stallwise.schemas.units import clip
 from stallwise.trials.commands.labels import MAY_NAME_A_TIME, Role, without_units
-from stallwise.trials.commands.lines import GROUPING, SLOT, STAMP, Line, depth_after, read_line
+from stallwise.trials.commands.lines import SLOT, STAMP, Line, depth_after, read_line
 
 QUOTED_CHARACTERS = 120
 LONGEST_BAR = 600  # with the rest of its line
@@ -34,8 +34,14 @@ _STAMP = re.compile(
     r"(?: [AP]M)?(?:Z| ?[-+]\d\d:?\d\d\b| (?:UTC|GMT|[A-Z]{1,2}[SD]?T)(?: \d{4})?\b| 20\d\d$)?",
     re.M,
 )
+# After its timestamp, a logger may name the thread, and a line of the source that any edit moves.
+_LOGGERS_PLACE = re.compile(r"(\x01)(?: +\d+(?= \S+:\d+\]))?([^\n\x01]{0,60}?(?:\.py|\.cc|\w:[\w<>]+)):\d+(?=\]| -)")
 _IN_PARTS = re.compile(r"(?=\d)(?<![\w.])(?:\d+h ?\d+m(?:in)?(?: ?[\d.]+s)?|\d+m(?:in)? ?[\d.]+s)\b")
-_GROUPED = re.compile(r"(?=\d)(?<![\w.,])\d{1,3}(?:,\d{3})+(?!\d|,\d)")
+# Commas group digits only in a number that stands by itself. In a row of CSV, they separate.
+_THOUSANDS = r"[1-9]\d{0,2}(?:,\d{3})+"
+_GROUPED = re.compile(
+    rf'(?=\d)(?:(?<=[ :="]){_THOUSANDS}(?=(?:\.\d+)?+(?!\d|,[-\d]))|^{_THOUSANDS}(?=[.\d]* [\w ]+/))', re.M
+)
 _TQDM = re.compile(
     r"^(?:[^\n|]{0,80}?: +| *)(?:(?P<pct>\d+)%\|[^|\n]*\| *\S{1,40}|[\d.]{1,20}\w{1,20})"
     r" \[[\d:]+(?:<[\d:?]+)?, +[\d.?]+\w*/\w+(?P<rest>[^\]\n]*)\]",
@@ -45,7 +51,7 @@ _BAR = re.compile(
     r"(?:(\d+)/(\d+) +)?(?:\[(?=[ \-]*[=#>.]{3}|[=#]?>)[=#>.\- ]{5,}\]|(?<=\d )━{3,})(?: *([\d.]+) ?%| (\d+)/(\d+))?"
 )
 _RULE = re.compile(r"([-=_*#─━═])\1{2,}")
-_ONLY_A_RULE = re.compile(r"[-=_+|:─-╿ ]{3,}")
+_ONLY_A_RULE = re.compile(r"[-=_+|:,;\t─-╿ ]{2,}")
 _NUMBER_APART = re.compile(r"(?<![A-Za-z@])\0")
 VERDICT = re.compile(
     r"(?i)\b(?:pass(?:ed)?|fail(?:ed)?|ok|(?:in)?correct|(?:mis)?match(?:es)?|success|true|false|verified)\b"
@@ -60,7 +66,7 @@ Indices = NDArray[np.int64]
 
 def _spaced(text: str) -> str:
     """How values are set apart, and how long a rule is, are no part of a result."""
-    for separator in f",;:=|\"'{STAMP}{GROUPING}":
+    for separator in f",;:=|\"'{STAMP}":
         text = text.replace(separator, " ")
     for bracket in "()[]{}":
         text = text.replace(bracket, f" {bracket} ")
@@ -139,11 +145,14 @@ def _without_bars(text: str) -> str:
 
 def _marked(text: str) -> str:
     text = _without_bars(text)
-    text = _STAMP.sub(STAMP, text) if _CLOCK.search(text) else text
+    text = _LOGGERS_PLACE.sub(r"\1\2", _STAMP.sub(STAMP, text)) if _CLOCK.search(text) else text
     text = _IN_PARTS.sub(STAMP, text) if re.search(r"[hmn] ?\d[\d.]*[ms]", text) else text
-    if MAY_NAME_A_TIME.search(text[:100_000]) and re.search(r",\d{3}", text):
-        text = _GROUPED.sub(lambda number: number[0].replace(",", GROUPING), text)
-    return text
+    return _GROUPED.sub(lambda number: number[0].replace(",", ""), text) if re.search(r",\d{3}", text) else text
+
+
+def _keeps_the_heading(form: str) -> bool:
+    """A rule, or a table's row that is empty or holds units."""
+    return len(form) < LONGEST_BAR and bool(_ONLY_A_RULE.fullmatch(without_units(form) if "," in form else form))
 
 
 def _read_lines(forms: list[str]) -> tuple[list[Line], list[int], list[int], set[int]]:
@@ -159,7 +168,7 @@ def _read_lines(forms: list[str]) -> tuple[list[Line], list[int], list[int], set
                 mute.add(number)
             if STAMP in form and not form.startswith((STAMP, f"[{STAMP}")):
                 mute.add(number)
-            if not _ONLY_A_RULE.fullmatch(form) and (form or not heading or heading_at != number - 1):
+            if not _keeps_the_heading(form) and (form or not heading or heading_at != number - 1):
                 heading, heading_at = form, number
             continue
         if (kind := known.get(key := (form, heading, depth))) is None:
@@ -200,7 +209,7 @@ def _figures(numbers: list[str]) -> tuple[Floats, Floats]:
 
 def read_text(text: str) -> Printed:
     text = _ESCAPE.sub("", text.replace("\r\n", "\n").replace("\r", "\n")).replace("\N{MINUS SIGN}", "-")
-    parts = _NUMBER.split(_marked(text.replace(STAMP, " ").replace(GROUPING, " ").replace("\N{NO-BREAK SPACE}", " ")))
+    parts = _NUMBER.split(_marked(text.replace(STAMP, " ").replace("\N{NO-BREAK SPACE}", " ")))
     forms = (skeleton := SLOT.join(parts[::2])).split("\n")
     kinds, which, numbers, mute = _read_lines(forms)
     label_texts = {label: None for kind in kinds for label in set(kind.labels)}

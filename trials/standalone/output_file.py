@@ -17,6 +17,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from stat import S_ISREG
 from typing import BinaryIO
 
 from stallwise.hosts.standalone.supervise import about, living_descendants
@@ -85,6 +86,14 @@ def _open_in_new_folder(path: Path, tries: int = 20) -> BinaryIO:
         if not tries:
             raise
         return _open_in_new_folder(path, tries - 1)
+
+
+def _is_no_file(name: str) -> bool:
+    """In one look, since another benchmark may move the file between two."""
+    try:
+        return not S_ISREG(os.stat(name).st_mode)
+    except OSError:
+        return False
 
 
 def _are_alike(one: Path, other: Path) -> bool:
@@ -276,7 +285,7 @@ class OutputFile:
         return [place.inherited.fileno() for place in self._places if place.inherited]
 
     def _take(self, name: str, run: str, wait: "Callable[[], None]") -> None:
-        if os.path.basename(name) in ("", ".", "..") or (os.path.exists(name) and not os.path.isfile(name)):
+        if os.path.basename(name) in ("", ".", "..") or _is_no_file(name):
             raise Refused("is no regular file. Name a file, or 'stdout'.")
         place = Place(name, self._say)
         if any(each.path == place.path for each in self._places):

@@ -14,6 +14,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -61,7 +62,8 @@ def _run(argv: "list[str]", stdout: Path, mark: "dict[str, str]", inherited: "li
         elapsed_s, used = time.perf_counter() - started, resource.getrusage(resource.RUSAGE_CHILDREN)
         return {"elapsed_s": elapsed_s, "cpu_s": used.ru_utime + used.ru_stime, "code": code}
     finally:
-        child.kill()
+        with suppress(ProcessLookupError):
+            child.kill()
         child.wait()
         ended.set()
         reader.join()
