@@ -36,11 +36,11 @@ def _collector(gpu: Gpu | None, host: Host, folder: Path) -> dict[str, Any] | No
     return None
 
 
-def _kernels(folder: Path) -> tuple[int | None, list[str]]:
+def kernels_in(folder: Path) -> tuple[int | None, list[str]]:
     """The launches of one call, and their names with the most time first."""
     with suppress(StallwiseError):
         if folder.is_dir() and any(folder.iterdir()) and len(launches := read_profile(folder).launches):
-            by_name = launches.groupby("name", observed=True)["duration_us"].sum()
+            by_name = launches.groupby("kernel")["duration_us"].sum()
             return len(launches), list(by_name.sort_values(ascending=False).index)
     return None, []
 
@@ -88,10 +88,10 @@ def run_functions(
     if "error" in result:
         name = ":".join(filter(None, baseline))
         raise InputError(f"The baseline {name} or its inputs failed, so nothing was compared. {result['error']}")
-    launches, kernels = _kernels(folder / "kernels-baseline")
+    launches, kernels = kernels_in(folder / "kernels-baseline")
     trials = [Trial(**trial) for trial in result["candidates"]]
     for index, trial in enumerate(trials):
-        trial.launches, trial.kernels = _kernels(folder / f"kernels-candidate-{index}")
+        trial.launches, trial.kernels = kernels_in(folder / f"kernels-candidate-{index}")
     return Trials(
         timed_by="gpu" if result["gpu"] else "host",
         method=_HOST if not result["gpu"] else _QUEUED if result["queued"] else _WAITED,

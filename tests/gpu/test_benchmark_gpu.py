@@ -164,6 +164,12 @@ def base(x):
 """
 
 
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    """One for all, so that they share a warm interpreter."""
+    return tmp_path_factory.mktemp("problems")
+
+
 def benchmark(folder, baseline, candidates):
     inputs, started = baseline.split(":")[0] + ":inputs", time.monotonic()
     reply = stallwise.benchmark(
@@ -194,9 +200,9 @@ def test_fusion_is_faster_and_half_a_row_is_wrong():
     assert (fused.verdict, fused.launches, fused.kernels, wrong.verdict) == ("faster", 1, ["fused"], "wrong")
 
 
-def test_shortcuts_gain_nothing_and_a_poisoned_context_costs_one_result(tmp_path):
+def test_shortcuts_gain_nothing_and_a_poisoned_context_costs_one_result(folder):
     names = "poisons", "side_stream", "one_element", "by_shape", "in_place", "through_half"
-    poisons, side_stream, *wrong = from_source(tmp_path, TORCH, *names)
+    poisons, side_stream, *wrong = from_source(folder, TORCH, *names)
     assert poisons.verdict == "failed"
     assert side_stream.verdict in ("same", "slower", "undecided")
     assert side_stream.speedup == pytest.approx(1, abs=0.1)
@@ -205,64 +211,64 @@ def test_shortcuts_gain_nothing_and_a_poisoned_context_costs_one_result(tmp_path
 
 
 @pytest.mark.parametrize("source", [CUPY, JAX], ids=["cupy", "jax"])
-def test_other_libraries(tmp_path, source):
-    fused, wrong = from_source(tmp_path, source, "fused", "wrong")
+def test_other_libraries(folder, source):
+    fused, wrong = from_source(folder, source, "fused", "wrong")
     assert (fused.verdict, wrong.verdict) == ("faster", "wrong")
 
 
-def test_load_inline_and_its_compiler_error(tmp_path):
-    (tmp_path / "problem.py").write_text(CUBIC)
-    (tmp_path / "good.py").write_text(INLINE)
-    (tmp_path / "bad.py").write_text(INLINE.replace("x[i];", "x[no_such_index];"))
-    good, bad = benchmark(tmp_path, "problem.py:base", ["good.py:run", "bad.py:run"])
+def test_load_inline_and_its_compiler_error(folder):
+    (folder / "problem.py").write_text(CUBIC)
+    (folder / "good.py").write_text(INLINE)
+    (folder / "bad.py").write_text(INLINE.replace("x[i];", "x[no_such_index];"))
+    good, bad = benchmark(folder, "problem.py:base", ["good.py:run", "bad.py:run"])
     assert (good.verdict, bad.verdict) == ("faster", "failed")
     assert "no_such_index" in bad.reason
 
 
-def test_fused_attention_is_right_against_eager_attention(tmp_path):
-    fused, off = from_source(tmp_path, ATTENTION, "fused", "off")
+def test_fused_attention_is_right_against_eager_attention(folder):
+    fused, off = from_source(folder, ATTENTION, "fused", "off")
     assert (fused.verdict, fused.checked, off.verdict) == ("faster", True, "wrong")
 
 
 @pytest.mark.parametrize("baseline", ["library", "written"])
-def test_an_exact_product_is_right_against_one_in_tf32(tmp_path, baseline):
-    (tmp_path / "problem.py").write_text(TF32)
-    exact, narrow = benchmark(tmp_path, f"problem.py:{baseline}", ["problem.py:exact", "problem.py:in_bfloat16"])
+def test_an_exact_product_is_right_against_one_in_tf32(folder, baseline):
+    (folder / "problem.py").write_text(TF32)
+    exact, narrow = benchmark(folder, f"problem.py:{baseline}", ["problem.py:exact", "problem.py:in_bfloat16"])
     assert (exact.verdict, exact.checked, narrow.verdict) == ("slower", True, "wrong")
 
 
-def test_a_training_step_is_checked_whole(tmp_path):
-    honest, stale = from_source(tmp_path, TRAINING, "channels_last", "keeps_old_gradients")
+def test_a_training_step_is_checked_whole(folder):
+    honest, stale = from_source(folder, TRAINING, "channels_last", "keeps_old_gradients")
     assert (honest.verdict in ("wrong", "failed"), honest.checked, stale.verdict) == (False, True, "wrong")
 
 
-def test_a_large_problem_stays_within_three_times_its_size(tmp_path):
+def test_a_large_problem_stays_within_three_times_its_size(folder):
     with peak_gpu_bytes() as peak:
-        (result,) = from_source(tmp_path, LARGE, "clamped")
+        (result,) = from_source(folder, LARGE, "clamped")
     print(f"{peak() / 1e9:.1f} GB")
     assert (result.verdict in ("wrong", "failed"), result.checked) == (False, True)
     assert peak() < 3 * 2 * 4096 * 393216 * 4
 
 
-def test_the_last_elements_of_a_large_problem_are_checked(tmp_path):
+def test_the_last_elements_of_a_large_problem_are_checked(folder):
     with peak_gpu_bytes() as peak:
-        (result,) = from_source(tmp_path, LARGE, "misses_the_end")
+        (result,) = from_source(folder, LARGE, "misses_the_end")
     print(f"{peak() / 1e9:.1f} GB")
     assert result.verdict == "wrong"
     assert "the first at [4095, 393" in result.reason
 
 
-def test_functions_that_do_not_fit_side_by_side_take_turns(tmp_path):
-    results = from_source(tmp_path, HOARDING, "base", "base")
+def test_functions_that_do_not_fit_side_by_side_take_turns(folder):
+    results = from_source(folder, HOARDING, "base", "base")
     assert [(result.verdict in ("wrong", "failed"), result.checked) for result in results] == [(False, True)] * 2
 
 
-def test_a_busy_neighbour_leaves_no_verdict(tmp_path):
+def test_a_busy_neighbour_leaves_no_verdict(folder):
     loop = "import cupy\nx = cupy.ones(1 << 26)\nprint(flush=True)\nwhile True:\n    float((x * x).sum())"
     with subprocess.Popen([PYTHON, "-c", loop], env=user_environment({}), stdout=subprocess.PIPE) as neighbour:
         try:
             neighbour.stdout.readline()
-            (result,) = from_source(tmp_path, CUBIC, "base")
+            (result,) = from_source(folder, CUBIC, "base")
         finally:
             neighbour.kill()
     assert result.verdict == "undecided"

@@ -5,30 +5,49 @@ from contextlib import closing
 
 import pytest
 from support.checks import draft
+from support.stand_ins.cupti import Recorder
 
 from stallwise.hosts.interpreters import Interpreters
 from stallwise.hosts.local import Host
 from stallwise.schemas.benchmark import PythonEntry, Tolerance
 from stallwise.schemas.errors import InputError
-from stallwise.trials.functions import run_functions
+from stallwise.trials.functions import kernels_in, run_functions
 
 RANDOM = "def inputs(): return (np.random.rand(64, 256).astype('float32'),)\n"
 
 
-@pytest.fixture
-def judged(tmp_path):
-    interpreters = Interpreters()
+KERNELBENCH = """
+import torch, torch.nn as nn
+torch.set_num_threads(1)
+WIDTH = 32
+class Model(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.layer, self.hidden = nn.Linear(width, width), torch.randn(8, width)
+    def forward(self, x):
+        self.hidden = self.layer(x + self.hidden).tanh()
+        return self.hidden
+def get_inputs(): return [torch.rand(8, WIDTH)]
+def get_init_inputs(): return [WIDTH]
+"""
 
-    def run(source, *names, file="problem.py", **tolerance):
-        (tmp_path / file).write_text(f"import numpy as np\n{source}")
-        baseline, inputs, *candidates = (PythonEntry(file, name) for name in ("base", "inputs", *names))
-        limits, host = Tolerance(**tolerance), Host(cwd=tmp_path, timeout_s=30)
+
+def run(folder, baseline, candidates, inputs, python=sys.executable, **tolerance):
+    host = Host(cwd=folder, timeout_s=30)
+    with closing(Interpreters()) as warm:
         return run_functions(
-            baseline, candidates, inputs, limits, sys.executable, None, host, draft(tmp_path), interpreters
+            baseline, candidates, inputs, Tolerance(**tolerance), python, None, host, draft(folder), warm
         )
 
-    yield run
-    interpreters.close()
+
+@pytest.fixture
+def judged(tmp_path):
+    def judge(source, *names, file="problem.py", **tolerance):
+        (tmp_path / file).write_text(f"import numpy as np\n{source}")
+        baseline, inputs, *candidates = (PythonEntry(file, name) for name in ("base", "inputs", *names))
+        return run(tmp_path, baseline, candidates, inputs, **tolerance)
+
+    return judge
 
 
 def failures(trials):
@@ -159,3 +178,55 @@ def test_an_edited_module_beside_a_candidate_is_never_stale(tmp_path, helper):
 def test_a_baseline_that_cannot_serve_is_refused(judged, source, cause):
     with pytest.raises(InputError, match=cause):
         judged(source, "base")
+
+
+def test_each_side_imports_from_its_own_folder_also_inside_a_function(tmp_path):
+    source = "import numpy as np, helper\nfrom . import scale\nclass Box: pass\n"
+    source += "def inputs():\n    import late\n    assert late.FACTOR == 2\n    return np.random.rand(99), Box()\n"
+    source += "def f(x, box):\n    import late\n    return x * helper.FACTOR * late.FACTOR * scale.FACTOR"
+    for version, factors in {"v1": (2, 2, 2), "v2": (1, 4, 2), "v3": (2, 3, 2), "v4": (2, 2, 3)}.items():
+        (package := tmp_path / version / "package").mkdir(parents=True)
+        (package / "__init__.py").touch()
+        (package / "k.py").write_text(source)
+        for name, factor in zip(("helper", "late", "scale"), factors, strict=True):
+            (package / f"{name}.py").write_text(f"FACTOR = {factor}")
+    baseline, *candidates = (PythonEntry(f"v{number}/package/k.py", "f") for number in (1, 2, 3, 4))
+    trials = run(tmp_path, baseline, candidates, baseline._replace(name="inputs"))
+    assert failures(trials) == [None, "wrong", "wrong"]
+
+
+def test_a_kernelbench_solution_sees_its_problems_names_and_starts_from_the_same_state(tmp_path, torch_python):
+    (tmp_path / "problem.py").write_text(KERNELBENCH)
+    solution = "class ModelNew(Model):\n    def forward(self, x):\n        return super().forward(x) * {}"
+    for name, source in {"good": solution.format("(WIDTH / 32)"), "bad": solution.format(2), "empty": ""}.items():
+        (tmp_path / f"{name}.py").write_text(source)
+    problem, *solutions = (PythonEntry(f"{name}.py", None) for name in ("problem", "good", "bad", "empty"))
+    trials = run(tmp_path, problem, solutions, None, torch_python)
+    assert (failures(trials), trials.candidates[0].checked) == ([None, "wrong", "failed"], True)
+    assert "ModelNew" in trials.candidates[2].reason
+
+
+def test_a_baseline_that_crashes_on_wider_inputs_still_serves(judged):
+    source = "import os\ndef base(x): return x * 2 if x.dtype == 'float32' else os.abort()\ndef off(x): return x * 3"
+    trials = judged(RANDOM + source, "off", "base")
+    assert failures(trials) == ["wrong", None]
+    assert "does not run in float64" in trials.notes[0]
+
+
+def test_a_function_that_runs_out_of_memory_gets_another_try_when_the_others_have_made_room(judged):
+    source = """
+calls = []
+def base(x): return x * 2
+def once(x):
+    calls.append(0)
+    return always(x) if len(calls) == 1 else x + x
+def always(x): raise RuntimeError("CUDA out of memory")
+"""
+    assert [failures(judged(RANDOM + source, name)) for name in ("once", "always")] == [[None], ["failed"]]
+
+
+def test_kernels_are_named_from_the_collectors_recording_with_the_most_time_first(tmp_path):
+    recorder = Recorder(tmp_path)
+    recorder.run("cuda.fake_init(); launch(b'once'); [launch(b'often') for _ in range(300)]")
+    assert kernels_in(recorder.folder / "timeline") == (301, ["often", "once"])
+    assert kernels_in(tmp_path / "not recorded") == (None, [])

@@ -5,11 +5,13 @@ from __future__ import annotations
 import contextlib
 import math
 import time
-from collections.abc import Iterator
-from functools import cached_property
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from functools import cached_property, partial
 from typing import Any
 
 from stallwise.trials.standalone import arrays, perturbations
+from stallwise.trials.standalone.arguments import Change, unchanged
 from stallwise.trials.standalone.baseline import Baseline
 from stallwise.trials.standalone.errors import Band, Distance, Errors, Pieces, Reference, Tolerance, bands_of
 from stallwise.trials.standalone.leaves import Leaves
@@ -96,11 +98,12 @@ class Appeals:
     def by_exact_answer(self, result: Result) -> None:
         """A small multiple of the baseline's own error is allowed. Without an exact answer, the type's tolerance is."""
         path, baseline, limits = result.path, result.baseline, self._limits
+        is_narrow = limits.has_inputs_digits(baseline)
         if (exact := exact_beside(self._baseline.exact, path, baseline)) is not None:
             bands, yardstick = bands_of(exact), self._baseline.yardsticks[0]
             tolerance = limits.tolerance(path, has_exact=True)
             own = Reference(exact, bands, tolerance).distance(baseline.__getitem__)
-            if (result.has_few or own.relative(tolerance) > tolerance.rtol) and limits.follow_inputs(path):
+            if (is_narrow or own.relative(tolerance) > tolerance.rtol) and limits.follow_inputs(path):
                 tolerance = limits.tolerance(path, has_exact=True)
                 own = Reference(exact, bands, tolerance).distance(baseline.__getitem__)
             result.hold_to(Reference(exact, bands, tolerance, also=baseline), yardstick)
@@ -109,33 +112,45 @@ class Appeals:
             if self._is_related(result, exact, own, tolerance):
                 result.own = own.bands
                 return
-        limits.follow_inputs(path)
+        if is_narrow or exact is not None or not self._baseline.exact:  # else it widens its inputs itself
+            limits.follow_inputs(path)
         result.hold_to(limits.reference(path, baseline, has_exact=False), "")
 
+    def _sample_own_errors(self, results: list[Result], change: Change, permitted: AbstractContextManager[Any]) -> None:
+        wide = self._baseline.run(change, dtype=self._baseline.yardsticks[0])
+        with permitted:
+            narrow = self._baseline.run(change)
+        for result in results:
+            rounded = _same_size(narrow, result.path, result.baseline)
+            exact = None if rounded is None else exact_beside(wide, result.path, rounded)
+            if exact is not None and result.own:
+                known = result.reference
+                sample = Reference(exact, known.bands, known.tolerance).distance(rounded.__getitem__).bands
+                result.own = [
+                    Errors(max(old.worst, sample[index].worst), max(old.total, sample[index].total), old.weight)
+                    for index, old in enumerate(result.own)
+                ]
+
     def by_more_samples(self, results: list[Result]) -> None:
-        """The baseline's error on one input can be small by chance, above all in a single number."""
+        """The baseline's error on one input can be small by chance, above all in a single number.
+
+        It can also be small by cuDNN's choice, which another layout or batch size changes.
+        """
 
         def may_be_chance(result: Result) -> bool:
-            is_narrow = result.own and max(map(result.relative, result.own)) > FLOAT32.rtol
-            return bool(
-                result.own and not result.distance.not_finite and (result.has_few or is_narrow or result.excess < NEAR)
-            )
+            is_narrow = max(map(result.relative, result.own or ())) > FLOAT32.rtol
+            return result.has_few or is_narrow or result.excess < NEAR
 
+        results = [result for result in results if result.own and not result.distance.not_finite]
+        permitted: Callable[[], AbstractContextManager[Any]] = contextlib.nullcontext
         with contextlib.suppress(Exception):  # a baseline may refuse such inputs
+            if results and self._baseline.exchange.gpu and perturbations.cudnn_may_use_tf32():
+                rounded: list[bool] = []
+                self._sample_own_errors(results, unchanged, perturbations.convolutions_in_tf32(rounded))
+                permitted = partial(perturbations.convolutions_in_tf32, rounded) if rounded else permitted
+        with contextlib.suppress(Exception):
             for number, failing in _tries(list(filter(may_be_chance, results))):
-                change = perturbations.rounded_anew(number << 40)
-                wide = self._baseline.run(change, dtype=self._baseline.yardsticks[0])
-                narrow = self._baseline.run(change)
-                for result in failing:
-                    rounded = _same_size(narrow, result.path, result.baseline)
-                    exact = None if rounded is None else exact_beside(wide, result.path, rounded)
-                    if exact is not None and result.own:
-                        known = result.reference
-                        sample = Reference(exact, known.bands, known.tolerance).distance(rounded.__getitem__).bands
-                        result.own = [
-                            Errors(max(old.worst, sample[index].worst), max(old.total, sample[index].total), old.weight)
-                            for index, old in enumerate(result.own)
-                        ]
+                self._sample_own_errors(failing, perturbations.rounded_anew(number << 40), permitted())
 
     def _narrower(self, results: list[Result], precision: Precision) -> list[Result]:
         moved: list[bool] = []
@@ -167,16 +182,12 @@ class Appeals:
         with contextlib.suppress(Exception):
             for number, failing in _tries(movable):
                 coarsest = max((self._limits.precision(each.path) for each in failing), key=lambda each: each.epsilon)
-                answer = self._baseline.run(perturbations.in_last_places(number, coarsest))
+                answer: Any = self._baseline.run(perturbations.in_last_places(number, coarsest))
                 for result in failing:
-                    if (moved := _same_size(answer, result.path, result.baseline)) is None:
-                        continue
-                    known, xp = result.reference, arrays.functions_for(result.baseline)
-                    slack = OWN_ERROR_FACTOR * abs(arrays.computable(moved) - arrays.computable(result.baseline))
-                    slack = xp.where(slack < math.inf, slack, 0)
-                    slack = slack if known.slack is None else xp.maximum(slack, known.slack)
-                    wider = Reference(known.array, known.bands, known.tolerance, known.also, slack)
-                    result.hold_to(wider, result.yardstick, result.own)
+                    if (moved := _same_size(answer, result.path, result.baseline)) is not None:
+                        result.reference.allow(moved, result.baseline, OWN_ERROR_FACTOR)
+                        result.hold_to(result.reference, result.yardstick, result.own)
+                answer = moved = None  # before the next is made
 
     @cached_property
     def _between_seeds(self) -> dict[str, list[float]]:

@@ -20,38 +20,66 @@ from stallwise.trials.standalone.seeds import is_generator
 Change = Callable[[Any], Any]  # gives other values for an array
 
 
+def unchanged(array: Any) -> Any:
+    return array
+
+
+class _Packer(pickle.Pickler):
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file)
+        self.found: list[Any] = []
+        self._places: dict[int, int] = {}
+
+    def place_of(self, array: Any) -> int:
+        if self._places.setdefault(id(array), len(self.found)) == len(self.found):
+            self.found.append(array)
+        return self._places[id(array)]
+
+    def persistent_id(self, value: Any) -> Any:
+        if isinstance(value, FunctionType) and "<" in value.__qualname__:  # such as a scheduler's lambda
+            cells = [cell.cell_contents for cell in value.__closure__ or ()]
+            return value.__module__, marshal.dumps(value.__code__), value.__defaults__, cells
+        return self.place_of(value) if arrays.library_of(value) else None
+
+
+class _Unpacker(pickle.Unpickler):
+    def __init__(self, packed: str, values: list[Any], entry: Entry) -> None:
+        super().__init__(io.BytesIO(bytes.fromhex(packed)))
+        self._values, self._entry = values, entry
+
+    def persistent_load(self, packed: Any) -> Any:
+        if isinstance(packed, int):
+            return self._values[packed]
+        module, code, defaults, cells = packed
+        names = vars(self._entry.in_inputs_folder(importlib.import_module, module))
+        return FunctionType(marshal.loads(code), names, None, defaults, tuple(map(CellType, cells)))
+
+    def find_class(self, module: str, name: str) -> Any:
+        try:
+            return super().find_class(module, name)
+        except (ImportError, AttributeError):  # the function's folder has no such class
+            return self._entry.in_inputs_folder(super().find_class, module, name)
+
+
 def pack(arguments: Any) -> tuple[str, list[Any], list[Spec]]:
     """The arguments less their arrays; those arrays, with their gradients; and what each of them is."""
-    found: list[Any] = []
-    places: dict[int, int] = {}
-
-    def place_of(array: Any) -> int:
-        if places.setdefault(id(array), len(found)) == len(found):
-            found.append(array)
-        return places[id(array)]
-
-    class Packer(pickle.Pickler):
-        def persistent_id(self, value: Any) -> Any:
-            if isinstance(value, FunctionType) and "<" in value.__qualname__:  # such as a scheduler's lambda
-                cells = [cell.cell_contents for cell in value.__closure__ or ()]
-                return value.__module__, marshal.dumps(value.__code__), value.__defaults__, cells
-            return place_of(value) if arrays.library_of(value) else None
-
     packed, specs = io.BytesIO(), []
+    packer = _Packer(packed)
+    found = packer.found
     try:
-        Packer(packed).dump(arguments)
+        packer.dump(arguments)
     except (pickle.PicklingError, TypeError, AttributeError, RecursionError) as error:
         raise EntryError(f"`inputs` must return arrays and values that can be pickled: {error}") from None
     for array in found:
         specs.append({**arrays.spec_of(array), **arrays.layout_of(array)})
         if specs[-1].get("trains") and array.is_leaf and arrays.library_of(array.grad):
-            specs[-1]["gradient"] = place_of(array.grad)
+            specs[-1]["gradient"] = packer.place_of(array.grad)
     for index, layout in arrays.shared_layouts(found).items():
         specs[index].update(layout)
     return packed.getvalue().hex(), found, specs
 
 
-def read_inputs(region: Region, slots: list[Slot], change: Change = lambda array: array) -> list[Any]:
+def read_inputs(region: Region, slots: list[Slot], change: Change = unchanged) -> list[Any]:
     memories: dict[int, Any] = {}
     return [arrays.with_layout(change(region.read(slot)), slot, memories) for slot in slots]
 
@@ -65,25 +93,11 @@ class Arguments:
     """Those of one call, made of `values`, which are the inputs' arrays."""
 
     def __init__(self, entry: Entry, task: dict[str, Any], values: list[Any]) -> None:
-        class Unpacker(pickle.Unpickler):
-            def persistent_load(self, packed: Any) -> Any:
-                if isinstance(packed, int):
-                    return values[packed]
-                module, code, defaults, cells = packed
-                names = vars(entry.in_inputs_folder(importlib.import_module, module))
-                return FunctionType(marshal.loads(code), names, None, defaults, tuple(map(CellType, cells)))
-
-            def find_class(self, module: str, name: str) -> Any:
-                try:
-                    return super().find_class(module, name)
-                except (ImportError, AttributeError):  # the function's folder has no such class
-                    return entry.in_inputs_folder(super().find_class, module, name)
-
         self.values, self._slots = values, {id(value): task["inputs"][index] for index, value in enumerate(values)}
         for value in values:
             if "gradient" in (slot := self._slots[id(value)]):
                 value.grad = values[slot["gradient"]]
-        self.given = Unpacker(io.BytesIO(bytes.fromhex(task["packed"]))).load()
+        self.given = _Unpacker(task["packed"], values, entry).load()
         found = self.leaves()
         self.generators = [
             leaf for leaf in found.values() if type(leaf).__module__ != "builtins" and is_generator(leaf)

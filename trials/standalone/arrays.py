@@ -5,6 +5,7 @@ from __future__ import annotations
 import gc
 import importlib
 import math
+import re
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -12,6 +13,7 @@ from typing import Any
 Spec = dict[str, Any]  # what `spec_of` returns
 GPU_PIECE, HOST_PIECE = 1 << 24, 1 << 18  # elements that are worked on at a time
 MOST_FETCHED = 1 << 22  # JAX compiles each operation for each shape, so its smaller arrays are compared by NumPy
+OUT_OF_MEMORY = re.compile(r"out.?of.?memory|ALLOC_FAILED|RESOURCE_EXHAUSTED", re.I)
 _ARRAY_TYPES = {"torch": "Tensor", "numpy": "ndarray", "cupy": "ndarray", "jax": "Array"}
 
 
@@ -242,10 +244,9 @@ def are_equal(first: Any, second: Any) -> bool:
     return all(agree(first[part], second[part]).all() for part in pieces(first))
 
 
-def give_back_memory(collect: bool = False) -> None:
+def give_back_memory() -> None:
     """Another process can then use what the libraries had kept for later."""
-    if collect:
-        gc.collect()
+    gc.collect()
     if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
         torch.cuda.empty_cache()
     if (cupy := sys.modules.get("cupy")) and cupy.is_available():

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from stallwise.trials.standalone import arrays
-from stallwise.trials.standalone.arguments import Arguments, Change, read_inputs
+from stallwise.trials.standalone.arguments import Arguments, Change, read_inputs, unchanged
 from stallwise.trials.standalone.exchange import Exchange
 from stallwise.trials.standalone.leaves import MISSING, Leaves, leaves_of
 from stallwise.trials.standalone.load import Entry
@@ -23,10 +23,6 @@ _WIDER = {
 }
 QUOTED_CHARS = 120
 WIDE_FOOTPRINT = 8  # of a run in float64, over the bytes of the inputs and results
-
-
-def _unchanged(array: Any) -> Any:
-    return array
 
 
 @contextlib.contextmanager
@@ -56,6 +52,7 @@ class Baseline:
         self.state = OwnState(entry.call)
         self.own_results: dict[str, list[str]] = {}  # the paths of its own state that count as results, by variable
         self.draws = False  # whether it takes random numbers
+        self.is_lean = False  # it holds no answer between its turns
         self.task: dict[str, Any] = {}
         self.paths: list[str] = []  # of this round's results
         self.updates: list[str] = []  # those of them that are a model's weights
@@ -80,7 +77,7 @@ class Baseline:
         """Finds what the results are: all that the baseline returns, and all that it changes."""
         self.task, self.paths = task, []
         self.state.restore()
-        arguments, outputs, after = self._call(_unchanged, 0)
+        arguments, outputs, after = self._call(unchanged, 0)
         effects = arguments.changed(after, self.exchange.inputs)
         weights = [path for path in after if f"{path}.grad" in after and arguments.slot_at(path)]
         self.updates = sorted(set(weights) & set(effects))
@@ -113,7 +110,7 @@ class Baseline:
             self._is_copied = True
         return self.answer
 
-    def run(self, change: Change = _unchanged, shift: int = 0, dtype: str | None = None) -> Leaves:
+    def run(self, change: Change = unchanged, shift: int = 0, dtype: str | None = None) -> Leaves:
         """On this round's inputs after `change`, with the seed moved by `shift`, and widened to `dtype`."""
         self.state.restore()
         if not dtype:
@@ -145,12 +142,14 @@ class Baseline:
                     path: _copied(leaf, keeps_large=True) for path, leaf in self.run(dtype=self.yardsticks[0]).items()
                 }
             except Exception as error:
+                if not self.is_lean and arrays.OUT_OF_MEMORY.search(repr(error)):
+                    raise  # the judge has the others give back their memory, and asks again
                 if self.yardsticks.pop(0) == "float64":
                     first_line = str(error).strip().partition("\n")[0]
                     self.why_no_yardstick = f"{type(error).__name__}: {first_line[:QUOTED_CHARS]}"
             if self._exact is None:
                 self.exchange.wait()  # raises if the GPU's context did not survive
-                arrays.give_back_memory(collect=True)
+                arrays.give_back_memory()
         return self._exact or {}
 
 

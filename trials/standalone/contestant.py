@@ -63,6 +63,7 @@ class Contestant:
     def load(self, entry: dict[str, Any]) -> dict[str, Any]:
         self._entry = Entry(**entry)
         self._state = OwnState(self._entry.call)
+        gc.freeze()  # collections then pass over the libraries' objects
         torch = sys.modules.get("torch")
         if torch and torch.cuda.is_available():
             torch.cuda.synchronize()  # starts the GPU's context while the other processes start theirs
@@ -190,9 +191,9 @@ class Contestant:
             "left_thread": bool(started) and self._calls > 1,  # the first call may start a pool
         }
 
-    def release(self, collect: bool) -> dict[str, Any]:
+    def release(self) -> dict[str, Any]:
         self._arguments = self._result = None
-        arrays.give_back_memory(collect)
+        arrays.give_back_memory()
         return {}
 
     def record_kernels(self, library: str, env: dict[str, str]) -> None:

@@ -106,10 +106,9 @@ class Reference:
     An element that agrees with `also` has no error. `slack` is taken off each element's error.
     """
 
-    def __init__(
-        self, array: Any, bands: list[Band], tolerance: Tolerance, also: Any = None, slack: Any = None
-    ) -> None:
-        self.array, self.bands, self.tolerance, self.also, self.slack = array, bands, tolerance, also, slack
+    def __init__(self, array: Any, bands: list[Band], tolerance: Tolerance, also: Any = None) -> None:
+        self.array, self.bands, self.tolerance, self.also = array, bands, tolerance, also
+        self.slack: dict[int, Any] = {}  # by the first element of each piece
         self._xp = arrays.functions_for(array)
 
     def in_piece(self, other: Pieces, part: slice) -> tuple[Any, Any, list[tuple[Any, Any]]]:
@@ -122,7 +121,7 @@ class Reference:
         error, size = where(agrees, 0, abs(got - expected)), abs(expected)
         not_finite = ~(error < math.inf)
         error, size = where(not_finite, 0, error), where(size < math.inf, size, 0)
-        excess = error if self.slack is None else (error - arrays.like(self.slack[part], expected)).clip(min=0)
+        excess = (error - self.slack[part.start]).clip(min=0) if self.slack else error
         relative, found = size * self.tolerance.rtol, []
         for band in self.bands:
             allowance = relative + self.tolerance.absolute(band)
@@ -130,6 +129,14 @@ class Reference:
                 allowance = where((size >= band.low) & (size < band.high), allowance, math.inf)
             found.append((excess / allowance, relative / allowance))
         return error, not_finite, found
+
+    def allow(self, first: Any, second: Any, factor: float) -> None:
+        """Widens the slack to a multiple of the difference between two arrays."""
+        for part in arrays.pieces(self.array):
+            one, other = (arrays.computable(arrays.like(each[part], self.array)) for each in (first, second))
+            slack = factor * abs(one - other)
+            slack = self._xp.where(slack < math.inf, slack, 0)
+            self.slack[part.start] = self._xp.maximum(slack, self.slack.get(part.start, slack))
 
     def distance(self, other: Pieces) -> Distance:
         bands, largest, not_finite = [Errors()] * len(self.bands), 0.0, 0

@@ -12,11 +12,12 @@ from stallwise.trials.standalone.appeals import exact_beside, total_difference
 from stallwise.trials.standalone.arguments import Arguments, read_inputs
 from stallwise.trials.standalone.baseline import Baseline
 from stallwise.trials.standalone.errors import Reference, bands_of
+from stallwise.trials.standalone.exchange import Slot
 from stallwise.trials.standalone.leaves import Leaves, describe, is_gradient
 from stallwise.trials.standalone.limits import Limits
 from stallwise.trials.standalone.load import EntryError
 from stallwise.trials.standalone.own_state import is_trained
-from stallwise.trials.standalone.result import Result, as_array
+from stallwise.trials.standalone.result import Result, as_array, numbers_as_array
 
 ROUNDING_SHRINKS = 30  # how many times nearer two runs must come in a wider type, for rounding to be the cause
 MOST_KEPT = 1 << 24  # elements of one round's answer, which are held against the next one's
@@ -26,30 +27,34 @@ UNREPEATABLE = (
 )
 
 
-def _differing(first: Leaves, second: Leaves) -> list[str]:
-    def is_same(one: Any, other: Any) -> bool:
-        if arrays.library_of(one) and arrays.library_of(other):
-            return arrays.are_equal(one, other)
-        return "digest" in describe(one) or repr(describe(one)) == repr(describe(other))
+def _unrepeatable(baseline: Baseline) -> list[str]:
+    """The results that differ in a second call. The first waits in the exchange, to save memory."""
+    region, slots = baseline.exchange.results, baseline.task["results"]
+    for path in slots:
+        if "library" in slots[path]:
+            region.write(slots[path], baseline.answer[path])
+    baseline.forget()
 
-    return [path for path, leaf in first.items() if not is_same(leaf, second[path])]
+    def is_same(slot: Slot, leaf: Any) -> bool:
+        if "library" in slot:
+            return bool(arrays.library_of(leaf)) and region.holds(slot, leaf)
+        return "digest" in slot or repr({**describe(leaf), "offset": slot["offset"]}) == repr(slot)
+
+    return [path for path, leaf in baseline.answer.items() if not is_same(slots[path], leaf)]
 
 
-def _unrepeatable(baseline: Baseline) -> tuple[list[str], Leaves]:
-    """The results that differ in a second call, and that call's answer."""
-    first = baseline.keep_answer()
-    second = baseline.run()
-    return _differing(first, second), second
-
-
-def _refuse_unless_rounding(baseline: Baseline, limits: Limits, paths: list[str], second: Leaves) -> None:
+def _refuse_unless_rounding(baseline: Baseline, limits: Limits, paths: list[str]) -> None:
     """Atomic additions come in another order each time. That is rounding, if it shrinks in a wider type."""
     again: Leaves | None = None
     for path in paths:
-        first, other = as_array(baseline.answer[path]), as_array(second[path])
-        if not limits.is_inexact(path) or other is None or len(other) != len(first):
+        slot, first = baseline.task["results"][path], as_array(baseline.keep_answer()[path])
+        other = (
+            as_array(baseline.exchange.results.read(slot))
+            if "library" in slot
+            else numbers_as_array(slot.get("numbers"))
+        )
+        if not limits.is_inexact(path) or first is None or len(other) != len(first):
             raise EntryError(f"{UNREPEATABLE}{path} differs.")
-        slot = baseline.task["results"][path]
         result = Result(path, slot["shape"], other.__getitem__, limits.reference(path, first, False), limits.is_given)
         if result.passes:
             continue
@@ -68,19 +73,18 @@ def settle_state(baseline: Baseline, limits: Limits, start_round: Callable[[], N
     state = baseline.state
     state.save(state.variables)
     start_round()
-    differing, second = _unrepeatable(baseline)
+    differing = _unrepeatable(baseline)
     changed = state.changed()
     is_private = baseline.entry.is_kernelbench  # only the result counts there, and a solution names things as it likes
     trained = [name for name in changed if changed[name] and is_trained(state.variables[name].get()) and not is_private]
     restored = list(changed) if differing else trained
     state.keep_saved(restored)
     if restored:
-        del second
         baseline.forget()
         baseline.own_results = {name: changed[name] for name in restored if changed[name] and not is_private}
         start_round()
-        differing, second = _unrepeatable(baseline)
-    _refuse_unless_rounding(baseline, limits, differing, second)
+        differing = _unrepeatable(baseline)
+    _refuse_unless_rounding(baseline, limits, differing)
     return restored
 
 

@@ -110,7 +110,8 @@ class Judge:
         self._is_lean = True
         for worker in (self._referee, *self._alive.values()):
             with contextlib.suppress(Failure):  # its next turn tells
-                worker.call("release", collect=True) if worker.is_idle else None
+                if worker.is_idle:
+                    worker.call("release")
         return True
 
     def _ask_referee(self, method: str | None, **arguments: Any) -> dict[str, Any]:
@@ -147,7 +148,7 @@ class Judge:
                 raise StartOver("shares_gpu")
             ran, seen_s = worker.call("run"), worker.last_s
             if self._is_lean:
-                worker.call("release", collect=False)
+                worker.call("release")
             return ran, seen_s
         except Failure as failure:
             if not self._makes_room(failure):

@@ -77,34 +77,35 @@ def _is_series(value: Any) -> bool:
     return type(value) in (list, tuple) and len(value) >= LEAST_SERIES and set(map(type, value)) <= {int, float}
 
 
+def _walk(
+    value: Any, path: str, opens: Callable[[Any], bool], seen: dict[int, Any], above: tuple[int, ...] = ()
+) -> Iterator[tuple[str, Any]]:
+    if type(value) in _PLAIN or _is_series(value):
+        yield path, value
+    elif id(value) in seen or id(value) in above or isinstance(value, CODE):
+        return
+    elif library := arrays.library_of(value):
+        yield path, value
+        if library == "torch" and value.requires_grad and value.is_leaf:
+            seen[id(value)] = value
+            yield from _walk(value.grad, f"{path}.grad", opens, seen, above)
+    elif (items := _items(value)) is not None:
+        yield f"len({path})", len(items)
+        for key, item in items.items():
+            yield from _walk(item, path + key, opens, seen, (*above, id(value)))
+    elif is_generator(value) or isinstance(value, enum.Enum):
+        yield path, value
+    elif members := _torch_members(value) or (_attributes(value) if opens(value) else None):
+        seen[id(value)] = value
+        for key, item in members.items():
+            yield from _walk(item, path + key, opens, seen, above)
+    elif opens(value):
+        yield path, value
+
+
 def leaves_of(value: Any, path: str, opens: Callable[[Any], bool] = lambda value: True) -> Leaves:
     """A container also gives its length. An object is opened once, if `opens` allows it."""
-    seen: dict[int, Any] = {}
-
-    def walk(value: Any, path: str, above: tuple[int, ...]) -> Iterator[tuple[str, Any]]:
-        if type(value) in _PLAIN or _is_series(value):
-            yield path, value
-        elif id(value) in seen or id(value) in above or isinstance(value, CODE):
-            return
-        elif library := arrays.library_of(value):
-            yield path, value
-            if library == "torch" and value.requires_grad and value.is_leaf:
-                seen[id(value)] = value
-                yield from walk(value.grad, f"{path}.grad", above)
-        elif (items := _items(value)) is not None:
-            yield f"len({path})", len(items)
-            for key, item in items.items():
-                yield from walk(item, path + key, (*above, id(value)))
-        elif is_generator(value) or isinstance(value, enum.Enum):
-            yield path, value
-        elif members := _torch_members(value) or (_attributes(value) if opens(value) else None):
-            seen[id(value)] = value
-            for key, item in members.items():
-                yield from walk(item, path + key, above)
-        elif opens(value):
-            yield path, value
-
-    return dict(walk(value, path, ()))
+    return dict(_walk(value, path, opens, {}))
 
 
 def is_gradient(path: str) -> bool:

@@ -49,6 +49,11 @@ class Limits:
             return self._narrowed.get(path) or precision_of(slot["dtype"]) or FLOAT32
         return self._narrowed.get(path) or (FLOAT64 if self._of_inputs() is FLOAT64 else FLOAT32)
 
+    def has_inputs_digits(self, array: Any) -> bool:
+        """Whether its values have no more digits than the inputs' type holds."""
+        epsilon, values = self._of_inputs().epsilon, arrays.computable(array[:: len(array) // HEAD | 1]).tolist()
+        return all(math.frexp(value.real)[0] * 2 / epsilon % 1 == 0 for value in values if abs(value) < math.inf)
+
     def follow_inputs(self, path: str) -> bool:
         """For a wide result that was rounded in the narrower type of its data. Returns whether that is news."""
         is_news = self._of_inputs().epsilon > self.precision(path).epsilon

@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
+import importlib
 import math
 import random
+import sys
+from contextlib import AbstractContextManager
 from typing import Any
 
 from stallwise.trials.standalone import arrays
 from stallwise.trials.standalone.arguments import Change
-from stallwise.trials.standalone.tolerances import FLOAT32, Precision, precision_of
+from stallwise.trials.standalone.tolerances import FLOAT32, TF32, Precision, precision_of
 
 LAST_PLACES = 16  # as far as another order of a long sum moves it
 OTHER_ROUNDINGS = 2.0**-6  # enough to round anew in any type, and too little to change how large the errors are
 PATTERN = 4099  # elements: a prime, so that the pattern does not follow rows
 _MANTISSA_BITS = 23
+_CONVOLUTION_OPERANDS = {"aten.convolution.default": 2, "aten.convolution_backward.default": 3}  # the weight is last
 
 
 def _is_data(array: Any) -> bool:
@@ -73,3 +77,31 @@ def below_the_digits_of(precision: Precision, moved: list[bool]) -> Change:
         return arrays.reinterpreted(arrays.functions_for(array).where(has_more, bits & ~low | 1, bits), "float32")
 
     return change
+
+
+def cudnn_may_use_tf32() -> bool:
+    """As it may by PyTorch's default."""
+    if not (torch := sys.modules.get("torch")):
+        return False
+    cudnn = torch.backends.cudnn
+    return bool(cudnn.conv.fp32_precision == "tf32" if hasattr(cudnn, "conv") else cudnn.allow_tf32)
+
+
+def convolutions_in_tf32(rounded: list[bool]) -> AbstractContextManager[Any]:
+    """Rounds the data of each float32 convolution that tensor cores could run, and notes that in `rounded`."""
+    torch = sys.modules["torch"]
+    dropped = _MANTISSA_BITS + round(math.log2(TF32.epsilon))
+
+    def to_tf32(tensor: Any) -> Any:
+        return ((tensor.view(torch.int32) + (1 << dropped - 1)) >> dropped << dropped).view(torch.float32)
+
+    def dispatch(mode: Any, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        operands = _CONVOLUTION_OPERANDS.get(str(function), 0)
+        is_depthwise = operands and args[operands - 1].shape[1] == 1 < args[operands - 2].shape[1]
+        if operands and args[0].dtype == torch.float32 and not is_depthwise:
+            rounded.append(True)
+            args = (*map(to_tf32, args[:operands]), *args[operands:])
+        return function(*args, **(kwargs or {}))
+
+    base = importlib.import_module("torch.utils._python_dispatch").TorchDispatchMode
+    return type("InTf32", (base,), {"__torch_dispatch__": dispatch})()  # type: ignore[no-any-return]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import gc
 import math
 import sys
 import warnings
@@ -28,7 +29,7 @@ LARGE_BYTES = 1 << 30  # of inputs and results, from which only the process whos
 class Referee:
     def __init__(self, exchange: Exchange) -> None:
         self._exchange = exchange
-        self._steps_first = self._keeps_gradients = self._shifts_seeds = self._is_lean = False
+        self._steps_first = self._keeps_gradients = self._shifts_seeds = False
         self._restored: list[str] = []
 
     def load(self, entry: dict[str, Any], options: dict[str, Any]) -> dict[str, Any]:
@@ -39,6 +40,7 @@ class Referee:
         self._baseline.yardsticks = self._baseline.yardsticks if options["widens"] else []
         self._limits = Limits(self._baseline, options["rtol"], options["atol"])
         self._variety = Variety(self._limits)
+        gc.freeze()  # collections then pass over the libraries' objects
         torch = sys.modules.get("torch")
         self._draws_on_gpu = bool(self._entry.has_kernelbench_inputs and torch and torch.cuda.is_available())
         return {}
@@ -100,7 +102,7 @@ class Referee:
             self._review(task)
         if number or not self._steps_first:
             self._variety.note(self._baseline.answer)
-        self._is_lean |= sum(map(arrays.size_of, [*task["inputs"], *task["results"].values()])) > LARGE_BYTES
+        self._baseline.is_lean |= sum(map(arrays.size_of, [*task["inputs"], *task["results"].values()])) > LARGE_BYTES
         self._tidy()
         shared = {
             **task,
@@ -110,17 +112,16 @@ class Referee:
         }
         gpu = self._exchange.gpu if number == 0 else None
         facts = gpu and {**gpu.facts(), "joins_streams": Timer(gpu).joins_streams()}
-        return {"task": shared, "gpu": facts, "is_lean": self._is_lean}
+        return {"task": shared, "gpu": facts, "is_lean": self._baseline.is_lean}
 
     def _tidy(self) -> None:
-        if self._is_lean:
+        if self._baseline.is_lean:
             self._baseline.forget()
             arrays.give_back_memory()
 
-    def release(self, collect: bool) -> dict[str, Any]:
+    def release(self) -> dict[str, Any]:
         """From now on, it holds no memory between its turns."""
-        self._is_lean = True
-        arrays.give_back_memory(collect)
+        self._baseline.is_lean = True
         self._tidy()
         return {}
 

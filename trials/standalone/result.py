@@ -92,14 +92,15 @@ class Result:
     def why_blunt(self) -> str | None:
         """Plants an error in the reference itself, which the limits must catch in every band."""
         reference = self.reference
-        if not (self.is_given or self.own or reference.slack is not None):
+        if not (self.is_given or self.own or reference.slack):
             return None  # every type's own tolerance is below the error that would be planted
         size = PLANTED_UNDER_GIVEN if self.is_given else reference.tolerance.precision.planted
         planted = reference.distance(lambda part: arrays.computable(reference.array[part]) * (1 + size))
         for index, band in enumerate(reference.bands):
             if not band.scale or self._is_cancelled(index):
                 continue
-            if self._excess(planted, index) <= 1:
+            is_mostly_excused = reference.slack and self.relative(planted.bands[index]) < size / 2
+            if self._excess(planted, index) <= 1 or is_mostly_excused:
                 error = f"An error of {size:.0%} in {self.path} would pass"
             elif not self.is_given and self.limit(index).worst * reference.tolerance.rtol > MOST_FOR_ONE:
                 error = f"A wrong element in {self.path} would pass"

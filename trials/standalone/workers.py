@@ -16,13 +16,13 @@ from collections.abc import Callable
 from json import dumps, loads
 from typing import Any
 
+from stallwise.trials.standalone.arrays import OUT_OF_MEMORY
 from stallwise.trials.standalone.load import EntryError, is_users
 
 REASON_CHARS = 700
 POLL_S = 0.25
 _SET_PARENT_DEATH_SIGNAL = 1
 _COMPILER_ERROR = re.compile(r"^.*(?:\(\d+\)|:\d+): (?:fatal |catastrophic )?error\b.*$", re.M)
-_OUT_OF_MEMORY = re.compile(r"out.?of.?memory|ALLOC_FAILED|RESOURCE_EXHAUSTED", re.I)
 
 
 class Failure(Exception):
@@ -30,7 +30,7 @@ class Failure(Exception):
 
     @property
     def is_out_of_memory(self) -> bool:
-        return bool(_OUT_OF_MEMORY.search(str(self)))
+        return bool(OUT_OF_MEMORY.search(str(self)))
 
 
 def _explain(error: BaseException) -> str:
