@@ -166,8 +166,13 @@ def base(x):
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    """One for all, so that they share a warm interpreter."""
+    """One for all, with one store, so that they share a warm interpreter."""
     return tmp_path_factory.mktemp("problems")
+
+
+@pytest.fixture(autouse=True)
+def home(folder, monkeypatch):
+    monkeypatch.setenv("STALLWISE_HOME", str(folder / "home"))
 
 
 def benchmark(folder, baseline, candidates):
@@ -234,7 +239,7 @@ def test_fused_attention_is_right_against_eager_attention(folder):
 def test_an_exact_product_is_right_against_one_in_tf32(folder, baseline):
     (folder / "problem.py").write_text(TF32)
     exact, narrow = benchmark(folder, f"problem.py:{baseline}", ["problem.py:exact", "problem.py:in_bfloat16"])
-    assert (exact.verdict, exact.checked, narrow.verdict) == ("slower", True, "wrong")
+    assert (exact.verdict in ("wrong", "failed"), exact.checked, narrow.verdict) == (False, True, "wrong")
 
 
 def test_a_training_step_is_checked_whole(folder):

@@ -215,11 +215,10 @@ def test_a_baseline_that_crashes_on_wider_inputs_still_serves(judged):
 
 def test_a_function_that_runs_out_of_memory_gets_another_try_when_the_others_have_made_room(judged):
     source = """
-calls = []
+import os
 def base(x): return x * 2
 def once(x):
-    calls.append(0)
-    return always(x) if len(calls) == 1 else x + x
+    return x + x if os.path.exists("tried") else os.mkdir("tried") or always(x)
 def always(x): raise RuntimeError("CUDA out of memory")
 """
     assert [failures(judged(RANDOM + source, name)) for name in ("once", "always")] == [[None], ["failed"]]

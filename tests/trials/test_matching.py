@@ -58,6 +58,24 @@ def base(x): x.sin().sum().backward(); y = x.grad * 2; x.grad.zero_(); return y
 def right_none(x): return 2 * x.detach().cos()
 def wrong_left(x): x.sin().sum().backward(); return x.grad * 2
 """,
+    "returned_for_backward": """
+def inputs(): return (torch.randn(64, 64, requires_grad=True),)
+def base(x): return x.sin()
+def sine(slope):
+    members = {"forward": lambda ctx, x: setattr(ctx, "x", x) or x.sin(), "backward": lambda ctx, g: g * slope(ctx.x)}
+    return type("Sine", (torch.autograd.Function,), {key: staticmethod(each) for key, each in members.items()}).apply
+def right_custom(x): return sine(torch.cos)(x)
+def wrong_custom(x): return sine(torch.sin)(x)  # the gradient of the output for inputs[0]
+def unchecked_forward_only(x): return x.detach().sin()  # requires_grad
+""",
+    "inference": """
+def inputs(): return nn.Sequential(nn.Linear(64, 64), nn.ReLU()), torch.randn(64, 64)
+def base(m, x): return m(x)
+def right_no_grad(m, x):
+    m.eval(); m[1].inplace = True
+    with torch.inference_mode(): return m(x)
+def wrong_halves_the_model(m, x): y = m(x); m.half(); return y  # leaves alone
+""",
     "containers": """
 def inputs(): return {"keys": [torch.randn(8)], "at": 1, "old": 0}, torch.randn(8)
 def base(c, x): c["keys"].append(x * 2); c["at"] += 1; del c["old"]; return x + 1

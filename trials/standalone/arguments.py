@@ -128,5 +128,13 @@ class Arguments:
         """The paths that were there before the call, and now hold something else or nothing."""
         return [path for path in self._before if not self._is_as_before(path, after.get(path, MISSING), region)]
 
+    def is_switch(self, path: str) -> bool:
+        """An object's attribute that holds a flag or a name, by which a function may choose an implementation."""
+        before = self._before[path]
+        is_flag = isinstance(before, dict) and (
+            before["type"] == "str" or repr(before.get("numbers")) in ("[True]", "[False]")
+        )
+        return is_flag and not path.endswith("]")
+
     def added(self, after: Leaves) -> list[str]:
         return [path for path in after if path not in self._before and path.startswith(("inputs", "len(inputs"))]

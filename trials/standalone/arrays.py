@@ -238,8 +238,8 @@ def agree(first: Any, second: Any) -> Any:
 
 
 def are_equal(first: Any, second: Any) -> bool:
-    if spec_of(first) != spec_of(second):
-        return False
+    if first is second or spec_of(first) != spec_of(second):
+        return first is second
     first, second = flat(first), flat(second)
     return all(agree(first[part], second[part]).all() for part in pieces(first))
 

@@ -11,6 +11,7 @@ from typing import Any
 
 from stallwise.trials.standalone import arrays
 from stallwise.trials.standalone.arguments import Arguments, Change, read_inputs, unchanged
+from stallwise.trials.standalone.backward import gradients_of
 from stallwise.trials.standalone.exchange import Exchange
 from stallwise.trials.standalone.leaves import MISSING, Leaves, leaves_of
 from stallwise.trials.standalone.load import Entry
@@ -69,9 +70,11 @@ class Baseline:
         seed_all(self.task["seed"] + shift, generators)
         before = None if self.paths else generator_states(generators)
         outputs = leaves_of(self.entry.call(*arguments.given), "output")
+        after = arguments.leaves()
+        outputs.update(gradients_of(outputs, after))
         self.exchange.wait()
         self.draws = self.draws if before is None else before != generator_states(generators)
-        return arguments, outputs, {**arguments.leaves(), **self.state.leaves(self.own_results)}
+        return arguments, outputs, {**after, **self.state.leaves(self.own_results)}
 
     def start_round(self, task: dict[str, Any]) -> Leaves:
         """Finds what the results are: all that the baseline returns, and all that it changes."""

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from statistics import median
 from typing import Any
 
-from stallwise.trials.standalone import arrays, reasons
+from stallwise.trials.standalone import arrays, backward, reasons
 from stallwise.trials.standalone.appeals import Appeals
 from stallwise.trials.standalone.arguments import is_zero
 from stallwise.trials.standalone.arrays import Spec
@@ -185,6 +185,11 @@ class Check:
                 outcome.blunt[path] = (
                     f"The baseline changes its variable `{lacking[path]}`, which this function does not name. "
                     "Return it from `inputs`, so that both get it as an argument."
+                )
+            elif path.startswith(backward.PREFIX) and path not in handed.results:
+                outcome.blunt[path] = (
+                    f"Only the baseline's result can be differentiated for {path.removeprefix(backward.PREFIX)}. "
+                    "If no gradient is needed, leave requires_grad out of `inputs`."
                 )
             elif path not in outcome.random:
                 self._compare(path, slot)

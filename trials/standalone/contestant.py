@@ -13,7 +13,7 @@ from time import clock_gettime_ns, perf_counter_ns, pthread_getcpuclockid  # bou
 from typing import Any
 
 from stallwise.hosts.standalone.gpu import GpuError
-from stallwise.trials.standalone import arrays
+from stallwise.trials.standalone import arrays, backward
 from stallwise.trials.standalone.arguments import Arguments, is_zero, read_inputs
 from stallwise.trials.standalone.exchange import Exchange, fits
 from stallwise.trials.standalone.leaves import Leaves, describe, is_gradient, leaves_of
@@ -42,6 +42,13 @@ def _thread_times(clocks: list[int]) -> float:
 
 def _is_waiting(file: str) -> bool:
     return file.startswith(_STANDARD_LIBRARY) and "-packages" not in file
+
+
+def _gpus_in_use() -> int:
+    torch = sys.modules.get("torch")
+    if not (torch and torch.cuda.is_initialized()):
+        return 0
+    return sum(bool(torch.cuda.memory_reserved(each)) for each in range(torch.cuda.device_count()))
 
 
 def _halved(array: Any) -> Any:
@@ -109,21 +116,16 @@ class Contestant:
 
     def _can_call_again(self) -> bool:
         """On the last call's arguments."""
-        is_written = any(not path.startswith(("output", "len(output")) for path in self._task["results"])
+        is_written = any(path.startswith(("inputs", "len(inputs")) for path in self._task["results"])
         return bool(self._arguments and not is_written and not any(map(arrays.is_donated, self._arguments.values)))
 
-    def _rehearse(self, count: int, is_lean: bool) -> None:
-        """The host's caches are cold after other processes ran, and memory that was given back is slow to get."""
-        if is_lean and self._timer:
-            values = read_inputs(self._exchange.inputs, self._task["inputs"], _halved)  # no result to keep
-            self._arguments = Arguments(self._entry, self._task, values)
-            with contextlib.suppress(Exception):
-                self._timed(self._queued)
-            self._arguments = None
-        for _ in range(count if self._can_call_again() else 0):
-            self._result = None
+    def _warm_allocator(self) -> None:
+        """Memory that was given back is slow to get again. Other values leave the function no result to keep."""
+        values = read_inputs(self._exchange.inputs, self._task["inputs"], _halved)
+        self._arguments = Arguments(self._entry, self._task, values)
+        with contextlib.suppress(Exception):
             self._timed(self._queued)
-        self._result = None
+        self._arguments = self._result = None
 
     def prepare(self, task: dict[str, Any], rehearsals: int, queued: bool, is_lean: bool) -> dict[str, Any]:
         try:
@@ -137,8 +139,12 @@ class Contestant:
         self._timer = self._timer or (Timer(self._exchange.gpu) if self._exchange.gpu else None)
         if task["restored"] and not self._state.is_saved:
             self._save_state(task["restored"])
-        self._rehearse(rehearsals, is_lean)
+        if is_lean and self._timer:
+            self._warm_allocator()
         values = read_inputs(self._exchange.inputs, task["inputs"])
+        for _ in range(rehearsals if self._can_call_again() else 0):  # the host's caches are cold after others ran
+            self._timed(queued)
+            self._result = None
         # Half the calls get the last arrays with new values, against a result that is kept by address. The others get
         # new addresses, against a stale graph. Two of each in a row, because the order of turns alternates.
         refills = self._calls % 4 in (1, 2) and not any("shares" in slot for slot in task["inputs"])
@@ -169,7 +175,7 @@ class Contestant:
         returned, threads = perf_counter_ns(), _other_threads()
         clocks = [pthread_getcpuclockid(ident) for ident in threads if ident in _current_frames()]
         spent = _thread_times(clocks)
-        results = self._hand_over(leaves_of(self._result, "output"))
+        results = self._hand_over(outputs := leaves_of(self._result, "output"))
         after = self._arguments.leaves()
         results.update(self._hand_over({**after, **self._state.leaves(self._task["own_results"])}))
         if not _thread_times(clocks) - spent < IDLE_THREAD_NS:  # a thread worked on, perhaps at the output
@@ -177,10 +183,15 @@ class Contestant:
         started = [file for ident, file in threads.items() if ident not in before and not _is_waiting(file)]
         if self._generator_states:
             self._draws = self._generator_states != generator_states(self._generators)
+        if any(path.startswith(backward.PREFIX) for path in self._task["results"]):
+            results.update(self._hand_over(backward.gradients_of(outputs, after)))
         self._calls += 1
+        changed = self._arguments.changed(after, self._exchange.inputs)
         handed = {
             "results": results,
-            "changed": self._arguments.changed(after, self._exchange.inputs),
+            "changed": [
+                path for path in changed if path in self._task["results"] or not self._arguments.is_switch(path)
+            ],
             "draws": self._draws,
             "lacks": [name for name in self._task["own_results"] if name not in self._state.variables],
         }
@@ -188,6 +199,7 @@ class Contestant:
             "time_us": time_us,
             "host_us": host_us,
             "handed": handed,
+            "gpus": _gpus_in_use(),
             "left_thread": bool(started) and self._calls > 1,  # the first call may start a pool
         }
 

@@ -176,6 +176,9 @@ class Judge:
         if ran["left_thread"] and key is not None:
             self._fail(key, "wrong", "It returned while a thread that it had started still ran. Join the thread first.")
             return None
+        if ran["gpus"] > 1:
+            for each in self._evidence.values() if key is None else [evidence]:
+                each.trial["doubt"] = "The call uses several GPUs, and only one was timed. Benchmark it as a command."
         time_us = max(float(ran["time_us"]), TIMER_RESOLUTION_US)
         if number >= WARM_UP_ROUNDS:
             evidence.unexplained_us.append(seen_s * 1e6 - time_us)

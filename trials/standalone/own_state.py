@@ -17,6 +17,7 @@ from stallwise.trials.standalone.load import is_users
 from stallwise.trials.standalone.seeds import is_generator
 
 MOST_ITEMS = 10_000  # a larger container is data, such as a vocabulary
+SMALL_BYTES, MOST_SAVED_BYTES = 1 << 20, 2 << 30
 Undo = Callable[[], Any]
 
 
@@ -109,13 +110,26 @@ def _refill(container: Any, items: Any) -> None:
     (container.update if isinstance(container, (dict, set)) else container.extend)(items)
 
 
-def _undoing(value: Any, copies: dict[int, Any]) -> Iterator[Undo]:
+class _Copies(dict[int, Any]):
+    """By the id of the original. Large arrays are copied only while there is room."""
+
+    spent_bytes = 0
+
+    def of(self, array: Any) -> Any:
+        size = arrays.size_of(arrays.spec_of(array))
+        if arrays.library_of(array) == "jax" or (size > SMALL_BYTES and self.spent_bytes + size > MOST_SAVED_BYTES):
+            return array
+        self.spent_bytes += size
+        return arrays.copy_of(array)
+
+
+def _undoing(value: Any, copies: _Copies) -> Iterator[Undo]:
     """What puts it back as it is now, in place. `copies` gets those of its arrays."""
     if id(value) in copies:
         return
     copies[id(value)], inside = None, []
     if library := arrays.library_of(value):
-        copies[id(value)] = copy = value if library == "jax" else arrays.copy_of(value)
+        copies[id(value)] = copy = copies.of(value)
         if library == "torch":
             yield lambda: arrays.are_equal(value, copy) or value.detach().copy_(copy)
             if value.requires_grad and value.is_leaf:
@@ -148,7 +162,7 @@ class OwnState:
 
     def save(self, names: Iterable[str]) -> None:
         """As they are now. Until `keep_saved` picks those to restore, this serves to see what changes."""
-        copies: dict[int, Any] = {}
+        copies = _Copies()
         for name in names:
             variable = self.variables[name]
             value = variable.get()
@@ -202,4 +216,4 @@ class OwnState:
 def _is_same(saved: Any, leaf: Any) -> bool:
     if isinstance(saved, dict):
         return repr(describe(leaf)) == repr(saved)
-    return bool(arrays.library_of(leaf)) and (arrays.is_donated(saved) or arrays.are_equal(saved, leaf))
+    return bool(arrays.library_of(leaf)) and not arrays.is_donated(saved) and arrays.are_equal(saved, leaf)
