@@ -7,7 +7,8 @@ from pathlib import Path
 
 # Slow to import, and known to leave the GPU alone until they are used, so that a process may fork after importing them.
 # torch.utils.cpp_extension is not among them: it asks CUDA for its devices as it is imported.
-FORK_SAFE = ("numpy", "torch", "triton", "triton.language", "cupy", "jax", "jax.numpy")
+FORK_SAFE = ("numpy", "torch", "torch._dynamo", "triton", "triton.language", "cupy", "jax", "jax.numpy")
+_NEED_DYNAMO = ("optim", "compile")  # PyTorch imports its compiler for these, which takes as long as PyTorch does
 MAX_SCANNED_FILES = 200
 _SETS_ENVIRONMENT = ("environ.setdefault", "environ.update", "environ.pop", "putenv")
 
@@ -57,10 +58,13 @@ def installed_imports(files: list[Path]) -> list[str]:
     There are none where importing them first would change what the files do.
     """
     named: set[str] = set()
+    needs_dynamo = False
     queue = [(file, file.parent) for file in files]
     for file, root in queue:
         if _prepares_imports(nodes := _nodes(file)):
             return []
+        if any(getattr(node, field, None) in _NEED_DYNAMO for node in nodes for field in ("attr", "id")):
+            needs_dynamo = True
         for _, level, name in _imports(nodes):
             folder = file.parent.joinpath(*[".."] * (level - 1)).resolve() if level else root
             local = list(_local_files(folder, name))
@@ -70,4 +74,6 @@ def installed_imports(files: list[Path]) -> list[str]:
                 queue += [(each, root) for each in local if (each, root) not in queue]
             if not level:
                 named.add(name)
+    if needs_dynamo and any(name.split(".")[0] == "torch" for name in named):
+        named.add("torch._dynamo")
     return [library for library in FORK_SAFE if any(f"{name}.".startswith(f"{library}.") for name in named)]

@@ -214,6 +214,8 @@ def test_behind_a_launcher_nothing_is_kept(bench, monkeypatch):
         ({"a.py": "import os, torch\nos.environ['TORCH_CUDA_ARCH_LIST'] = '9.0'"}, ["torch"]),
         ({"a.py": "import sys\nsys.path.insert(0, 'checkout')\nimport triton"}, []),
         ({}, []),
+        ({"a.py": "import torch\nf = torch.compile(abs)"}, ["torch", "torch._dynamo"]),
+        ({"a.py": "import numpy, re\nre.compile('')"}, ["numpy"]),
     ],
 )
 def test_installed_imports(tmp_path, files, expected):

@@ -11,6 +11,7 @@ import sys
 from pathlib import Path
 
 ROUNDS = 4
+SEED = int(os.environ.get("STALLWISE_TEST_SEED", 0))
 
 
 def draft(folder):
@@ -44,7 +45,7 @@ def _outcomes(name, candidates, options, rounds):
         Path(f"{name}_{side}.py").write_text(Path(f"{name}.py").read_text())
         return {"file": f"{name}_{side}.py", "name": function, "inputs_file": f"{name}_.py", "inputs_name": "inputs"}
 
-    exchange, seeds = Exchange(), random.Random(name)
+    exchange, seeds = Exchange(), random.Random(f"{name} {SEED}")
     referee = Referee(exchange)
     referee.load(entry("", "base"), {"rtol": None, "atol": None, "widens": True, "shares_gpu": False, **options})
     contestants = {each: (Contestant(exchange), Evidence(1)) for each in candidates}

@@ -1,13 +1,11 @@
 """A seeded property: in every kind of effect, type and scale, no small error passes and no honest edit is wrong."""
 
 import itertools
-import os
 import random
 
 import pytest
-from support.checks import check_all
+from support.checks import SEED, check_all
 
-SEED = int(os.environ.get("STALLWISE_TEST_SEED", 0))
 SCALES = {"float64": (-100, 100), "float32": (-15, 15), "bfloat16": (-15, 15), "float16": (-2, 2)}  # powers of ten
 # The least relative error to plant in every element, and in one.
 LEAST = {"float64": (1e-7, 1e-6), "float32": (3e-4, 2e-3), "float16": (5e-3, 0.03), "bfloat16": (0.03, 0.2)}

@@ -169,12 +169,16 @@ class Appeals:
 
     def by_working_precision(self, results: list[Result]) -> None:
         """A baseline that ignores its inputs' last digits computes in a narrower type, which no wider input changes."""
+        results = [result for result in results if result.path not in self._limits.probed]
+        self._limits.probed.update(result.path for result in results)
         for precision in (BFLOAT16, TF32):
             finer = [each for each in results if self._limits.precision(each.path).epsilon < precision.epsilon]
             with contextlib.suppress(Exception):
                 for result in self._narrower(finer, precision) if finer else ():
                     self._limits.narrow_to(result.path, precision)
-                    result.hold_to(self._limits.reference(result.path, result.baseline, has_exact=False), "")
+                    result.hold_to(self._limits.reference(result.path, result.baseline), "")
+                    if not result.passes:
+                        self.by_exact_answer(result)
 
     def by_last_places(self, results: list[Result]) -> None:
         """An element may be off by what the inputs' last digits move it: a sum that cancels, or a step at its edge."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import gc
+import math
 import os
 import sys
 from sys import _current_frames
@@ -64,7 +65,7 @@ class Contestant:
         self._arguments: Arguments | None = None
         self._result: Any = None
         self._calls = 0
-        self._gpu_bound_votes = 0
+        self._least_host_us = self._least_us = math.inf
         self._draws = False
 
     def load(self, entry: dict[str, Any]) -> dict[str, Any]:
@@ -96,9 +97,12 @@ class Contestant:
         gc.disable()
         try:
             if self._timer:
-                flushes = FLUSHES_IF_GPU_BOUND if self._gpu_bound_votes > 0 else FLUSHES
+                flushes = FLUSHES_IF_GPU_BOUND if self._least_host_us < self._least_us else FLUSHES
                 time_us = self._timer.time_us(call, queued, flushes)
-                self._gpu_bound_votes += 1 if host_ns / 1e3 < time_us else -1
+                self._least_host_us, self._least_us = (
+                    min(self._least_host_us, host_ns / 1e3),
+                    min(self._least_us, time_us),
+                )
                 return time_us, host_ns / 1e3
             call()
             return host_ns / 1e3, host_ns / 1e3

@@ -26,7 +26,8 @@ class Limits:
         self._baseline, self._rtol, self.atol = baseline, rtol, atol
         self.is_given = rtol is not None or atol is not None
         self._narrowed: dict[str, Precision] = {}
-        self._probed: set[str] = set()
+        self._ignores_digits: set[str] = set()
+        self.probed: set[str] = set()  # the results whose working precision has been looked for
         self._bands: dict[str, list[Band]] = {}
         self._changes: dict[str, float | None] = {}
         self._heads: tuple[int, list[list[Any]]] = (-1, [])
@@ -63,7 +64,7 @@ class Limits:
 
     def narrow_to(self, path: str, precision: Precision) -> None:
         self._narrowed[path] = precision
-        self._probed.add(path)
+        self._ignores_digits.add(path)
 
     def _terms(self, shape: list[int]) -> int:
         """How many values one element may sum."""
@@ -75,7 +76,9 @@ class Limits:
         precision = self.precision(path)
         if self.is_given:
             return Tolerance(precision, default_rtol(precision) if self._rtol is None else self._rtol, self.atol)
-        rtol = default_rtol(precision, self._terms(self._slot(path)["shape"]), has_exact and path not in self._probed)
+        rtol = default_rtol(
+            precision, self._terms(self._slot(path)["shape"]), has_exact and path not in self._ignores_digits
+        )
         if change := self._changes.get(path):  # an update is judged by its own size, as far as the type resolves it
             stored = precision_of(self._slot(path)["dtype"]) or precision
             rtol = min(rtol, max(rtol * change, stored.epsilon * (1 if has_exact else 3)))
@@ -101,7 +104,7 @@ class Limits:
     def notes(self) -> list[str]:
         """Where float64 was not the yardstick."""
         baseline, notes = self._baseline, []
-        for precision in dict.fromkeys(self._narrowed[path] for path in self._probed):
+        for precision in dict.fromkeys(self._narrowed[path] for path in self._ignores_digits):
             name = "TF32 or float16" if precision is TF32 else precision.name
             notes.append(f"The baseline computes in {name}, so candidates may be as inexact as that.")
         if "float64" not in baseline.yardsticks:
