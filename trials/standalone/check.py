@@ -127,6 +127,9 @@ class Check:
         if not is_array and not (has_numbers and as_array(answer[path]) is not None):
             if "library" in slot or "library" in got:
                 raise Wrong(reasons.other_kind(path, got, slot))
+            if has_numbers and self._limits.is_inexact(path):  # in an interpreter without any array library
+                close = functools.partial(math.isclose, rel_tol=self._limits.tolerance(path, has_exact=False).rtol)
+                got = slot if all(map(close, got["numbers"], slot["numbers"])) else got
             return self._compare_plain(path, got, slot)
         is_equal = (
             self._baseline.exchange.results.holds(slot, answer[path]) if is_array else got["numbers"] == slot["numbers"]

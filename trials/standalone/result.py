@@ -72,12 +72,18 @@ class Result:
         own = self.own[index] if self.own else Errors()
         factor = CANCELLED_FACTOR if self._is_cancelled(index) else OWN_ERROR_FACTOR
         weight = self.distance.bands[index].weight
-        return Limit(max(WORST_ALLOWANCES, factor * own.worst), max(weight, factor * own.total))
+        worst = max(WORST_ALLOWANCES, factor * own.worst)
+        # Such errors are jumps of a step function. Their sizes scatter too widely to set a limit by.
+        is_jump = worst * self.reference.tolerance.rtol > MOST_FOR_ONE
+        return Limit(math.inf if is_jump else worst, max(weight, factor * own.total))
 
     def _excess(self, distance: Distance, index: int) -> float:
         errors, limit = distance.bands[index], self.limit(index)
         over_total = errors.total / limit.total if limit.total else math.inf
-        return max(errors.worst / limit.worst, over_total if errors.total > limit.total else 0.0)
+        return max(
+            errors.worst / limit.worst if limit.worst < math.inf else 0.0,
+            over_total if errors.total > limit.total else 0.0,
+        )
 
     @property
     def excess(self) -> float:
@@ -102,7 +108,7 @@ class Result:
             is_mostly_excused = reference.slack and self.relative(planted.bands[index]) < size / 2
             if self._excess(planted, index) <= 1 or is_mostly_excused:
                 error = f"An error of {size:.0%} in {self.path} would pass"
-            elif not self.is_given and self.limit(index).worst * reference.tolerance.rtol > MOST_FOR_ONE:
+            elif self.limit(index).worst == math.inf:
                 error = f"A wrong element in {self.path} would pass"
             else:
                 continue
