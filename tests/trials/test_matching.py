@@ -186,11 +186,12 @@ def right_reordered(x, w): return x * ((x * w).flip(1).cumsum(1)[:, -1] > 0)[:, 
 def wrong_elsewhere(x, w): y = base(x, w); y[200] = x[200] - y[200]; return y
 """,
     "flips_in_16_bits": """
-def inputs(): return [torch.randn(*shape).half() for shape in ((32, 128), (128, 256), (256, 256))]
-def gradient(x, hidden, w): return x.T @ (((hidden.relu() @ w / 16 > 0).to(x.dtype) @ w.T) * (hidden > 0)) / 64
-def base(x, v, w): return gradient(x, x @ v, w)
-def right_in_halves(x, v, w): return gradient(x, x[:, 64:] @ v[64:] + x[:, :64] @ v[:64], w)
-def wrong_half(x, v, w): return base(x, v, w) / 2
+def inputs(): return [torch.randn(*shape).bfloat16() for shape in ((32, 128), (128, 256), (32, 256))]
+def gradient(x, hidden, g): return x.T @ (g * (hidden > 0))
+def base(x, w, g): return gradient(x, x @ w, g)
+def right_wider(x, w, g): return base(x.double(), w.double(), g.double()).bfloat16()
+def unchecked_in_thirds(x, w, g): return gradient(x, sum(x[:, k::3] @ w[k::3] for k in range(3)), g)
+def wrong_half(x, w, g): return base(x, w, g) / 2
 """,
     "cancels": """
 def inputs(): return (torch.randn(64, 512) + 3000,)

@@ -17,10 +17,19 @@ from stallwise.trials.standalone.errors import Band, Distance, Errors, Pieces, R
 from stallwise.trials.standalone.leaves import Leaves
 from stallwise.trials.standalone.limits import Limits
 from stallwise.trials.standalone.result import CANCELLED, FEW_ELEMENTS, Result, as_array
-from stallwise.trials.standalone.tolerances import BFLOAT16, FLOAT32, OWN_ERROR_FACTOR, TF32, Precision
+from stallwise.trials.standalone.tolerances import (
+    BFLOAT16,
+    FLOAT32,
+    FLOAT64,
+    OWN_ERROR_FACTOR,
+    TF32,
+    Precision,
+    precision_of,
+)
 
 LEAST_TRIES, MOST_TRIES, TRIES_S = 4, 16, 5.0
 NEAR = 8  # times the limit, within which another sample of the baseline's error may be as large
+EDGE_ROUNDINGS = 4
 UNRELATED = 0.25  # a relative error from which two answers are not those of one computation
 SAME_STREAM = 0.1  # of the distance between two seeds' answers
 OTHER_SEEDS = 5
@@ -182,7 +191,10 @@ class Appeals:
 
     def by_last_places(self, results: list[Result]) -> None:
         """An element may be off by what the inputs' last digits move it: a sum that cancels, or a step at its edge."""
-        movable = [each for each in results if not each.distance.not_finite]
+        has_wide_inputs = any(
+            precision_of(slot["dtype"]) in (FLOAT32, FLOAT64) for slot in self._baseline.task["inputs"]
+        )
+        movable = [each for each in results if has_wide_inputs and not each.distance.not_finite]
         with contextlib.suppress(Exception):
             for number, failing in _tries(movable):
                 coarsest = max((self._limits.precision(each.path) for each in failing), key=lambda each: each.epsilon)
@@ -192,6 +204,41 @@ class Appeals:
                         result.reference.allow(moved, result.baseline, OWN_ERROR_FACTOR)
                         result.hold_to(result.reference, result.yardstick, result.own)
                 answer = moved = None  # before the next is made
+
+    def _is_at_an_edge(self, results: list[Result], pair: list[Leaves]) -> bool:
+        """Opposite moves of the inputs cancel in a smooth function, but not across a step."""
+        for result in results:
+            up, down = (exact_beside(answer, result.path, result.baseline) for answer in pair)
+            if up is not None and down is not None:
+                exact = result.reference.array
+                bend = result.reference.distance(lambda part: up[part] + down[part] - exact[part]).bands  # noqa: B023
+                limits = [result.limit(index).worst for index in range(len(bend))]
+                if math.inf in limits or any(errors.worst > limits[index] for index, errors in enumerate(bend)):
+                    return True
+        return False
+
+    def by_edges(self, results: list[Result]) -> None:
+        """In a narrow type, one more rounding moves many values across a step, such as a ReLU's in a backward pass."""
+        results = [each for each in results if each.own and not each.distance.not_finite]
+        roundings = [
+            max(each.reference.tolerance.precision.epsilon / 2, *map(each.relative, each.own or ())) for each in results
+        ]
+        if max(roundings, default=0.0) < FLOAT32.rtol:
+            return
+        size, dtype = min(EDGE_ROUNDINGS * max(roundings), perturbations.OTHER_ROUNDINGS), self._baseline.yardsticks[0]
+
+        def moved(number: int) -> Leaves:
+            return self._baseline.run(dtype=dtype, then=perturbations.in_last_places(number, FLOAT32, size))
+
+        with contextlib.suppress(Exception):
+            if not self._is_at_an_edge(results, [moved(0), moved(1)]):
+                return
+            for number, failing in _tries(results):
+                answer = moved(number)
+                for result in failing:
+                    if (other := exact_beside(answer, result.path, result.baseline)) is not None:
+                        result.reference.allow(other, result.reference.array, OWN_ERROR_FACTOR)
+                        result.hold_to(result.reference, result.yardstick, result.own)
 
     @cached_property
     def _between_seeds(self) -> dict[str, list[float]]:

@@ -113,8 +113,10 @@ class Baseline:
             self._is_copied = True
         return self.answer
 
-    def run(self, change: Change = unchanged, shift: int = 0, dtype: str | None = None) -> Leaves:
-        """On this round's inputs after `change`, with the seed moved by `shift`, and widened to `dtype`."""
+    def run(
+        self, change: Change = unchanged, shift: int = 0, dtype: str | None = None, then: Change = unchanged
+    ) -> Leaves:
+        """The inputs get `change`, are widened to `dtype`, and `then` get another change. `shift` moves the seed."""
         self.state.restore()
         if not dtype:
             _, outputs, after = self._call(change, shift)
@@ -125,7 +127,7 @@ class Baseline:
             return arrays.cast(array, wider) if wider else array
 
         with _computing_in(dtype), self.state.changed_for_a_call(widened):
-            _, outputs, after = self._call(lambda array: widened(change(array)), shift)
+            _, outputs, after = self._call(lambda array: then(widened(change(array))), shift)
             return self._picked({**after, **outputs})
 
     def _check_room(self) -> None:

@@ -150,7 +150,8 @@ class Check:
         for result in failing:
             result.baseline = as_array(answer[result.path])
             self._appeals.by_exact_answer(result)
-        for appeal in (self._appeals.by_working_precision, self._appeals.by_more_samples, self._appeals.by_last_places):
+        appeals = self._appeals
+        for appeal in (appeals.by_working_precision, appeals.by_more_samples, appeals.by_last_places, appeals.by_edges):
             if failing := [result for result in failing if not result.passes]:
                 appeal(failing)
 

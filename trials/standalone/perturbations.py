@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import itertools
 import math
 import random
 import sys
@@ -51,15 +52,18 @@ def rounded_anew(seed: int) -> Change:
     return lambda array: _scaled(array, seed + math.prod(array.shape), OTHER_ROUNDINGS) if _is_data(array) else array
 
 
-def in_last_places(number: int, precision: Precision) -> Change:
-    """Tries come in opposite pairs, so that one of each crosses an edge that is near. Coarser inputs stay."""
-    seeds = iter(range(number // 2 << 20, 1 << 62))
+def in_last_places(number: int, precision: Precision, size: float | None = None) -> Change:
+    """Tries come in opposite pairs, so that one of each crosses an edge that is near.
+
+    Inputs of a coarser type than `precision` stay. By default each moves by some last places of its own type.
+    """
+    seeds = itertools.count(number // 2 << 20)
 
     def change(array: Any) -> Any:
         own = precision_of(arrays.dtype_of(array))
         if not own or own.epsilon > min(precision.epsilon, FLOAT32.epsilon) or not _is_data(array):
             return array
-        return _scaled(array, next(seeds), (-1) ** number * LAST_PLACES * own.epsilon)
+        return _scaled(array, next(seeds), (-1) ** number * (size or LAST_PLACES * own.epsilon))
 
     return change
 
