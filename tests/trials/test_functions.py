@@ -67,6 +67,19 @@ def missing(d, k): return {"y": base(d, k)["y"]}
     assert "output['sum']" in trials.candidates[1].reason
 
 
+def test_the_columns_of_a_table_are_compared(judged):
+    source = """
+import pandas as pd
+def inputs(): return (pd.DataFrame({"v": np.random.rand(99), "kind": ["a", "b", "c"] * 33}),)
+def base(d): d["z"] = d["v"] - d["v"].mean(); return d.groupby("kind")["v"].sum()
+def good(d): d["z"] = d["v"] - d["v"].sum() / 99; return d.iloc[::-1].groupby("kind")["v"].sum()
+def median(d): y = base(d); d["z"] = d["v"] - d["v"].median(); return y
+def overwrites(d): y = base(d); d.loc[3, "v"] = 9; return y
+"""
+    trials = judged(source, "good", "median", "overwrites")
+    assert (failures(trials), trials.candidates[0].checked) == ([None, "wrong", "wrong"], True)
+
+
 def test_an_argument_that_the_baseline_writes_is_an_output(judged):
     source = RANDOM + "def base(x): x *= 2\ndef good(x): x += x\ndef idle(x): pass"
     assert failures(judged(source, "idle", "good")) == ["wrong", None]
@@ -170,6 +183,7 @@ def test_an_edited_module_beside_a_candidate_is_never_stale(tmp_path, helper):
     [
         (RANDOM + "def base(x): raise KeyError('tile')", "KeyError"),
         ("def inputs(): return 1 / 0\ndef base(x): return x", "ZeroDivisionError"),
+        ("def inputs(): return (each for each in [1]),\ndef base(x): return x", "cannot be pickled"),
         (RANDOM + "def base(x): x + 1", "returns no array"),
         (RANDOM + "def base(x): return x * np.nan", "NaN"),
         (RANDOM + "import os\ndef base(x): return x + os.getpid() % 997", "different answers"),

@@ -106,6 +106,8 @@ def step(m, o, x): o.zero_grad(); loss = m(x).pow(2).mean(); loss.backward(); o.
 def base(x): return step(model, optimizer, x)
 def right_reordered(x): return step(model, optimizer, x.flip(0))
 def wrong_no_update(x): return model(x).pow(2).mean()
+wrapped = nn.Sequential(model)
+def right_wrapped(x): return step(wrapped, optimizer, x)
 def unchecked_own_copy(x): return step(copy, other, x)  # Return it from `inputs`
 """
     + MATRIX,
@@ -142,6 +144,23 @@ def right_same(x): return F.dropout(x.clone(), 0.2, inplace=True)
 def unchecked_own_mask(x): return x * torch.tensor(np.random.rand(64, 64) > 0.2) / 0.8  # other random numbers
 def wrong_unscaled(x): return F.dropout(x, 0.2) * 0.8
 def wrong_none(x): return x + 0
+""",
+    "loss_with_dropout": MATRIX
+    + """
+def base(x): return F.dropout(x, 0.5).pow(2).mean()
+def unchecked_own_mask(x): return F.dropout(x.T.contiguous(), 0.5).pow(2).mean()
+def wrong_larger(x): return base(x) * 1.03  # too steadily
+""",
+    "input_through_half": """
+def inputs(): return (torch.rand(64, 64),)
+def base(x): return x.sigmoid()
+def right_by_tanh(x): return 0.5 + 0.5 * (x / 2).tanh()
+def wrong_half(x): return x.half().float().sigmoid()
+""",
+    "vector_beside_a_matrix": """
+def inputs(): return torch.randn(64, 64), torch.randn(64)
+def base(x, b): return x + 1, b * 2
+def wrong_vector(x, b): return x + 1, b * 2.002
 """,
     "mask": """
 def inputs(): return torch.randn(256, 16), torch.randn(256, 16)
@@ -234,7 +253,7 @@ def outcomes(torch_python, tmp_path_factory):
     problems = {name: (HEADER + text, [each[1] for each in FUNCTION.finditer(text)]) for name, text in PROBLEMS.items()}
     for name, options in {"loose": {"rtol": 0.01}, "tight": {"rtol": 1e-4}, "vacuous": {"atol": 50}}.items():
         problems[name] = (HEADER + GIVEN, ["rough", "other_index"], options)
-    return check_all(torch_python, tmp_path_factory.mktemp("matching"), problems, rounds=5)
+    return check_all(torch_python, tmp_path_factory.mktemp("matching"), problems, rounds=12)
 
 
 @pytest.mark.parametrize("case", CASES)

@@ -29,7 +29,7 @@ for number in range(3):
     candidate.prepare(task, 0, False, True)
     handed = candidate.run()["handed"]
     noted(candidate.release())
-    assert not noted(judge.check(handed, [], []))["reason"]
+    assert not noted(judge.check(handed, [], {}))["reason"]
 print(json.dumps(used))
 """
 

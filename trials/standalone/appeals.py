@@ -34,7 +34,7 @@ UNRELATED = 0.25  # a relative error from which two answers are not those of one
 SAME_STREAM = 0.1  # of the distance between two seeds' answers
 OTHER_SEEDS = 5
 # Another draw is as far away as the baseline's own others, give or take this share and so many times their range.
-ALIKE_WITHIN, ALIKE_RANGES, FEW_ALIKE_WITHIN = 0.1, 3, 20
+ALIKE_WITHIN, ALIKE_RANGES, FEW_ALIKE_WITHIN = 0.1, 3, 10
 SENSITIVE = 0.1  # the share of its elements that move when the inputs do
 
 
@@ -168,13 +168,16 @@ class Appeals:
         alike = [result for result, array in found if array is not None and arrays.are_equal(array, result.baseline)]
         if not (alike and any(moved)):
             return []
-        answer = self._baseline.run(perturbations.rounded_anew(0))
-        found = [(result, _same_size(answer, result.path, result.baseline)) for result in alike]
-        return [
-            result
-            for result, array in found
-            if array is not None and int((array != result.baseline).sum()) >= max(1, SENSITIVE * len(array))
-        ]
+        answer = self._baseline.run(perturbations.larger_matrices)
+
+        def is_sensitive(result: Result) -> bool:
+            array = _same_size(answer, result.path, result.baseline)
+            if array is None or int((array != result.baseline).sum()) < SENSITIVE * len(array):
+                return False
+            reference = self._limits.reference(result.path, result.baseline)
+            return reference.distance(array.__getitem__).relative(reference.tolerance) > TF32.loose_rtol
+
+        return list(filter(is_sensitive, alike))
 
     def by_working_precision(self, results: list[Result]) -> None:
         """A baseline that ignores its inputs' last digits computes in a narrower type, which no wider input changes."""

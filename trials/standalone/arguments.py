@@ -68,8 +68,11 @@ def pack(arguments: Any) -> tuple[str, list[Any], list[Spec]]:
     found = packer.found
     try:
         packer.dump(arguments)
-    except (pickle.PicklingError, TypeError, AttributeError, RecursionError) as error:
-        raise EntryError(f"`inputs` must return arrays and values that can be pickled: {error}") from None
+    except Exception as error:  # each class refuses in its own way
+        raise EntryError(
+            f"Each function gets a copy of what `inputs` returns, and that cannot be pickled ({error}). "
+            "Return batches for an iterator, and keep such a model in a global variable."
+        ) from None
     for array in found:
         specs.append({**arrays.spec_of(array), **arrays.layout_of(array)})
         if specs[-1].get("trains") and array.is_leaf and arrays.library_of(array.grad):
@@ -86,7 +89,7 @@ def read_inputs(region: Region, slots: list[Slot], change: Change = unchanged) -
 
 def is_zero(leaf: Any) -> bool:
     """As a gradient, which means the same whether it is None or all zeros."""
-    return leaf is None or bool(arrays.library_of(leaf) and not (leaf != 0).any())
+    return leaf is None or leaf is MISSING or bool(arrays.library_of(leaf) and not (leaf != 0).any())
 
 
 class Arguments:
@@ -102,7 +105,13 @@ class Arguments:
         self.generators = [
             leaf for leaf in found.values() if type(leaf).__module__ != "builtins" and is_generator(leaf)
         ]
-        self._before = {path: leaf if arrays.library_of(leaf) else describe(leaf) for path, leaf in found.items()}
+        self._before = {path: self._noted(leaf) for path, leaf in found.items()}
+
+    def _noted(self, leaf: Any) -> Any:
+        """The exchange has the values of the inputs' own arrays."""
+        if not arrays.library_of(leaf):
+            return describe(leaf)
+        return leaf if id(leaf) in self._slots else arrays.copy_of(leaf)
 
     def leaves(self) -> Leaves:
         return leaves_of(self.given, "inputs")
@@ -116,7 +125,7 @@ class Arguments:
         if isinstance(before, dict):
             if is_gradient(path):
                 return is_zero(leaf)
-            return "digest" in before or repr(describe(leaf)) == repr(before)
+            return repr(describe(leaf)) == repr(before)
         if arrays.is_donated(leaf):
             return True
         if not arrays.library_of(leaf):

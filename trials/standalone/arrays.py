@@ -33,7 +33,7 @@ def library_of(value: Any) -> str | None:
             if name == "torch":
                 is_dense = value.layout == sys.modules[name].strided and not (value.is_nested or value.is_quantized)
                 return name if is_dense else None
-            is_text = getattr(value.dtype, "kind", None) in tuple("OSU")
+            is_text = getattr(value.dtype, "kind", None) in tuple("OSUMmT")
             return None if is_text or str(value.dtype).startswith(("key", "[")) else name
     return None
 

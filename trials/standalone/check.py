@@ -6,7 +6,7 @@ import functools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from statistics import median
+from statistics import fmean, median, stdev
 from typing import Any
 
 from stallwise.trials.standalone import arrays, backward, reasons
@@ -22,6 +22,7 @@ from stallwise.trials.standalone.result import FEW_ELEMENTS, Result, as_array, n
 
 UNRESOLVED = 0.25  # of an update, from which an error is too large to tell the update's own size
 MOST_EXACT_FLOAT = 2**53
+BIAS_ROUNDS, BIAS_STANDARD_ERRORS = 10, 10
 MOST_SEARCHED = 8  # arrays, for the values that indices name
 _DRAWS_OTHERWISE = (
     "It draws other random numbers than the baseline, so {} cannot be compared. "
@@ -34,7 +35,8 @@ class Outcome:
     reason: str | None = None  # why it is wrong
     max_error: float = 0.0
     blunt: dict[str, str] = field(default_factory=dict)  # why this call proves nothing about a result, by path
-    random: list[str] = field(default_factory=list)  # the results that it draws in its own way
+    # The results that it draws in its own way. Each has, if it is small, its sum less the baseline's in every round.
+    random: dict[str, list[float]] = field(default_factory=dict)
 
 
 @dataclass
@@ -54,11 +56,13 @@ class Wrong(Exception):
 class Check:
     """Of one call. `proved` are the results whose limits an earlier round has shown to be sharp."""
 
-    def __init__(self, baseline: Baseline, limits: Limits, handed: Handed, proved: set[str], random: list[str]) -> None:
+    def __init__(
+        self, baseline: Baseline, limits: Limits, handed: Handed, proved: set[str], random: dict[str, list[float]]
+    ) -> None:
         self._baseline, self._limits, self._handed, self._proved = baseline, limits, handed, proved
         self._slots: dict[str, Slot] = baseline.task["results"]
         self._appeals = Appeals(baseline, limits)
-        self._outcome = Outcome(random=list(random))
+        self._outcome = Outcome(random=random)
         self._inexact: list[Result] = []
 
     def _pieces(self, path: str) -> Pieces:
@@ -74,7 +78,7 @@ class Check:
         random, both_draw = self._outcome.random, self._baseline.draws and self._handed.draws
         is_known = any(math.prod(self._slots[each]["shape"]) >= FEW_ELEMENTS for each in random if each in self._slots)
         if both_draw and self._appeals.is_another_draw(path, self._pieces(path), expected, is_known):
-            random.append(path)
+            random[path] = []
         return path in random
 
     def _is_exact_answer(self, path: str, size: int) -> bool:
@@ -145,6 +149,21 @@ class Check:
             self._inexact.append(Result(path, slot["shape"], self._pieces(path), reference, self._limits.is_given))
             self._outcome.max_error = max(self._outcome.max_error, self._inexact[-1].largest)
 
+    def _look_for_bias(self, path: str, slot: Slot) -> None:
+        """One number cannot show whether it is another draw. Over the rounds, other draws fall on both sides."""
+        got = self._handed.results.get(path, MISSING)
+        if math.prod(slot["shape"]) >= FEW_ELEMENTS or got.get("shape") != slot["shape"] or got["type"] != slot["type"]:
+            return
+        expected, differences = as_array(self._baseline.answer[path]), self._outcome.random[path]
+        theirs, ours = (sum(each.tolist()).real for each in (self._pieces(path)(slice(0, len(expected))), expected))
+        if math.isfinite(ours) and not math.isfinite(theirs):
+            raise Wrong(f"{path} is not finite")
+        differences += [theirs - ours] if math.isfinite(ours) else []
+        if (rounds := len(differences)) < BIAS_ROUNDS:
+            return
+        if abs(bias := fmean(differences)) > BIAS_STANDARD_ERRORS * stdev(differences) / math.sqrt(rounds):
+            raise Wrong(f"{path} differs by {bias:.3g} on average over {rounds} rounds, too steadily for chance")
+
     def _appeal(self, failing: list[Result]) -> None:
         answer = self._baseline.keep_answer()
         for result in failing:
@@ -195,7 +214,9 @@ class Check:
                     f"Only the baseline's result can be differentiated for {path.removeprefix(backward.PREFIX)}. "
                     "If no gradient is needed, leave requires_grad out of `inputs`."
                 )
-            elif path not in outcome.random:
+            elif path in outcome.random:
+                self._look_for_bias(path, slot)
+            else:
                 self._compare(path, slot)
         if extra := [path for path in handed.changed if path not in self._slots]:
             raise Wrong(f"it changed {extra[0]}, which the baseline leaves alone")

@@ -117,6 +117,7 @@ class Contestant:
         names = [name for name in variables if name in restored or is_trained(variables[name].get()) or not has_all]
         self._state.save(names)
         self._state.keep_saved(names)
+        self._state.adopt(restored)
 
     def _can_call_again(self) -> bool:
         """On the last call's arguments."""

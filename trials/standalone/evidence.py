@@ -30,7 +30,7 @@ class Evidence:
         self.host_shares: list[float] = []
         self.call_s = self.turn_s = 0.0  # by the judge's clock: its last call, and that with its preparation
         self.proved: set[str] = set()  # the results that it has matched within limits that were sharp
-        self.random: list[str] = []
+        self.random: dict[str, list[float]] = {}  # as the referee last gave it
         self._blunt: dict[str, str] = {}
 
     @property

@@ -9,7 +9,7 @@ from typing import Any
 
 from stallwise.trials.standalone import arrays
 from stallwise.trials.standalone.appeals import exact_beside, total_difference
-from stallwise.trials.standalone.arguments import Arguments, read_inputs
+from stallwise.trials.standalone.arguments import Arguments, is_zero, read_inputs
 from stallwise.trials.standalone.baseline import Baseline
 from stallwise.trials.standalone.errors import Reference, bands_of
 from stallwise.trials.standalone.exchange import Slot
@@ -149,6 +149,10 @@ class Variety:
     def why_unchecked(self) -> str | None:
         if self._varies:
             return None
+        if self._last and all(is_zero(each) for each in self._last.values() if arrays.library_of(each)):
+            return (
+                "The baseline's answer was all zeros in every round, so doing nothing would pass. Check the baseline."
+            )
         tighten = ", or tighten rtol and atol" if self._limits.is_given else ""
         return (
             "The baseline's answer was the same in every round, within the tolerance, so a constant or a kept result "

@@ -169,7 +169,8 @@ class Judge:
         checked = self._ask_referee("check", handed=ran["handed"], proved=list(evidence.proved), random=evidence.random)
         evidence.note_check(checked, self._task["results"])
         if reason := checked["reason"]:
-            later = f"Right at first, but wrong on the new inputs of round {number + 1}: " if number else ""
+            later = f"Right at first, but wrong on the new inputs of round {number + 1}: "
+            later = later if number and not evidence.random else ""
             thread = " It returned while a thread of its own still ran." if ran["left_thread"] else ""
             self._fail(key, "wrong", f"{later}{reason}.{thread}")
             return None

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import enum
 import hashlib
 import pickle
@@ -56,6 +55,22 @@ def _torch_members(value: Any) -> dict[str, Any] | None:
     return None
 
 
+def _table_members(value: Any) -> dict[str, Any] | None:
+    """Of pandas' tables and SciPy's sparse matrices, however they are stored."""
+    library = type(value).__module__.partition(".")[0]
+    if library == "scipy" and hasattr(value, "tocsr"):
+        (rows := value.tocsr(copy=True)).sum_duplicates()
+        rows.eliminate_zeros()
+        return {".shape": rows.shape, ".nonzero()": [each.astype(int) for each in rows.nonzero()], ".data": rows.data}
+    if library != "pandas" or not hasattr(value, "to_numpy"):
+        return None
+    members = {".index": value.index.to_numpy()} if hasattr(value, "iloc") else {}
+    if not hasattr(value, "columns"):
+        return {**members, ".to_numpy()": value.to_numpy()}
+    columns = {f"[{name!r}]": column.to_numpy() for name, column in value.items()}
+    return {**members, ".columns": repr(list(value.columns)), **columns}
+
+
 def _items(value: Any) -> dict[str, Any] | None:
     """Through the built-in types' own methods, so that a container cannot put its work off until it is read."""
     if isinstance(value, dict):
@@ -69,8 +84,7 @@ def _items(value: Any) -> dict[str, Any] | None:
 def _attributes(value: Any) -> dict[str, Any]:
     slots = [name for kind in type(value).__mro__ for name in vars(kind).get("__slots__", ()) if name[:2] != "__"]
     found = {**getattr(value, "__dict__", {}), **{name: getattr(value, name, None) for name in slots}}
-    form = "[{!r}]" if dataclasses.is_dataclass(value) else ".{}"
-    return {form.format(name): item for name, item in found.items()}
+    return {f".{name}": item for name, item in found.items()}
 
 
 def _is_series(value: Any) -> bool:
@@ -95,7 +109,7 @@ def _walk(
             yield from _walk(item, path + key, opens, seen, (*above, id(value)))
     elif is_generator(value) or isinstance(value, enum.Enum):
         yield path, value
-    elif members := _torch_members(value) or (_attributes(value) if opens(value) else None):
+    elif members := _torch_members(value) or (opens(value) and (_table_members(value) or _attributes(value))):
         seen[id(value)] = value
         for key, item in members.items():
             yield from _walk(item, path + key, opens, seen, above)

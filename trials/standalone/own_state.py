@@ -154,6 +154,7 @@ class OwnState:
         self.generators = list(filter(is_generator, self.leaves(self.variables).values()))
         self._undo: dict[str, list[Undo]] = {}
         self._saved: dict[str, Leaves] = {}
+        self._reached: set[int] = set()
 
     def leaves(self, names: Iterable[str]) -> Leaves:
         known = [name for name in names if name in self.variables]
@@ -171,6 +172,16 @@ class OwnState:
             self._saved[name] = {
                 path: copies.get(id(leaf), leaf) if arrays.library_of(leaf) else describe(leaf) for path, leaf in found
             }
+
+        self._reached.update(copies)
+
+    def adopt(self, names: Iterable[str]) -> None:
+        """Globals that the function does not name, but whose objects were saved, as inside a compiled model."""
+        for module in list(sys.modules.values()):
+            if is_users(getattr(module, "__dict__", {}).get("__file__")):
+                for name in set(names) - self.variables.keys():
+                    if is_trained(value := vars(module).get(name)) and id(value) in self._reached:
+                        self.variables[name] = _Variable(module, name)
 
     def changed(self) -> dict[str, list[str]]:
         """For each saved variable that is no longer as it was, the paths of its arrays that changed."""

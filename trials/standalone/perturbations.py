@@ -30,6 +30,10 @@ def _is_data(array: Any) -> bool:
     return bool((sample % 1 > 0).any())
 
 
+def _is_float32_matrix(array: Any) -> bool:
+    return arrays.dtype_of(array) == "float32" and len(array.shape) >= 2
+
+
 def _scaled(array: Any, seed: int, size: float) -> Any:
     """Each element by a factor of its own, between 1 - size and 1 + size."""
     xp, values = arrays.functions_for(array), array.reshape(-1)
@@ -50,6 +54,11 @@ def _scaled(array: Any, seed: int, size: float) -> Any:
 
 def rounded_anew(seed: int) -> Change:
     return lambda array: _scaled(array, seed + math.prod(array.shape), OTHER_ROUNDINGS) if _is_data(array) else array
+
+
+def larger_matrices(array: Any) -> Any:
+    """Those that `below_the_digits_of` changes, by enough to show in any type."""
+    return rounded_anew(0)(array) * (1 + OTHER_ROUNDINGS) if _is_float32_matrix(array) else array
 
 
 def in_last_places(number: int, precision: Precision, size: float | None = None) -> Change:
@@ -73,7 +82,7 @@ def below_the_digits_of(precision: Precision, moved: list[bool]) -> Change:
     low = (1 << (_MANTISSA_BITS + round(math.log2(precision.epsilon)) - 1)) - 1
 
     def change(array: Any) -> Any:
-        if arrays.dtype_of(array) != "float32" or len(array.shape) < 2:
+        if not _is_float32_matrix(array):
             return array
         bits = arrays.reinterpreted(array, "int32")
         has_more = ((bits & low) != 0) & (array == array)

@@ -125,7 +125,7 @@ class Referee:
         self._tidy()
         return {}
 
-    def check(self, handed: dict[str, Any], proved: list[str], random: list[str]) -> dict[str, Any]:
+    def check(self, handed: dict[str, Any], proved: list[str], random: dict[str, list[float]]) -> dict[str, Any]:
         """Judges what a call left in the exchange."""
         outcome = Check(self._baseline, self._limits, Handed(**handed), set(proved), random).outcome()
         self._tidy()

@@ -118,7 +118,7 @@ class Result:
                 )
             return (
                 f"{error}, because the baseline's own rounding moves it as much. "
-                "Use inputs on which the baseline is more accurate, or a wider type."
+                "Check the edit once in a wider type, or on inputs for which the baseline is more accurate."
             )
         return None
 
@@ -148,6 +148,7 @@ class Result:
         elif not self.is_given:
             basis = f"{tolerance.precision.name}'s tolerance: {basis}"
         reason = f"{self.path}: {'; '.join(said)} ({basis})"
-        if is_widespread and mean < LOWER_PRECISION and not self.distance.not_finite:
+        is_even = self.distance.bands[worst].worst * tolerance.rtol < 2 * LOWER_PRECISION
+        if is_widespread and mean < LOWER_PRECISION and not self.distance.not_finite and is_even:
             reason += ". So small an error suggests lower precision than the baseline's, or a term left out"
         return reason
