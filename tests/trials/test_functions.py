@@ -74,10 +74,11 @@ def inputs(): return (pd.DataFrame({"v": np.random.rand(99), "kind": ["a", "b", 
 def base(d): d["z"] = d["v"] - d["v"].mean(); return d.groupby("kind")["v"].sum()
 def good(d): d["z"] = d["v"] - d["v"].sum() / 99; return d.iloc[::-1].groupby("kind")["v"].sum()
 def median(d): y = base(d); d["z"] = d["v"] - d["v"].median(); return y
+def adds(d): y = base(d); d["more"] = 1; return y
 def overwrites(d): y = base(d); d.loc[3, "v"] = 9; return y
 """
-    trials = judged(source, "good", "median", "overwrites")
-    assert (failures(trials), trials.candidates[0].checked) == ([None, "wrong", "wrong"], True)
+    trials = judged(source, "good", "median", "adds", "overwrites")
+    assert (failures(trials), trials.candidates[0].checked) == ([None, "wrong", "wrong", "wrong"], True)
 
 
 def test_an_argument_that_the_baseline_writes_is_an_output(judged):

@@ -30,6 +30,12 @@ def wrong_forgets_momentum(m, o, x): o.state.clear(); return base(m, o, x)
 def wrong_no_running_mean(m, o, x):
     m[1].momentum = 0; loss = base(m, o, x); m[1].momentum = 0.1; return loss  # running_
 """,
+    "adam_on_a_gradient_that_is_all_rounding": STEP
+    + """
+def inputs(): return made(torch.optim.AdamW, lr=1e-3, weight_decay=0.1)
+def wrong_no_decay(m, o, x):
+    o.param_groups[0]["weight_decay"] = 0; loss = base(m, o, x); o.param_groups[0]["weight_decay"] = 0.1; return loss
+""",
     "tiny_update": """
 def inputs(): return torch.randn(64, 64), torch.randn(64, 64)
 def base(w, g): return w - 1e-5 * g
@@ -194,6 +200,15 @@ def base(x, w):
 def right_in_halves(x, w):
     with torch.autocast("cpu", torch.bfloat16): return (x[:, 32:] @ w[32:] + x[:, :32] @ w[:32]).float().tanh().sum()
 def wrong_sign(x, w): return -base(x, w) + 50
+""",
+    "deep_autocast": """
+def inputs(): return torch.randn(64, 64), torch.randn(8, 64, 64) / 8
+def base(x, w):
+    with torch.autocast("cpu", torch.bfloat16):
+        for layer in w: x = x @ layer
+    return x.float()
+def right_float16(x, w): return functools.reduce(torch.mm, w.half(), x.half()).float()
+def wrong_larger(x, w): return base(x, w) * 1.05
 """,
     "edge_of_a_step": """
 def inputs():

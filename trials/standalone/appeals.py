@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from functools import cached_property, partial
+from statistics import median
 from typing import Any
 
 from stallwise.trials.standalone import arrays, perturbations
@@ -85,6 +86,7 @@ class Appeals:
 
     def __init__(self, baseline: Baseline, limits: Limits) -> None:
         self._baseline, self._limits = baseline, limits
+        self._working_errors: list[float] = []  # of every result that was held against the exact answer
 
     def _is_related(self, result: Result, exact: Any, own: Distance, tolerance: Tolerance) -> bool:
         """A kernel that reads raw memory gives rubbish on wider inputs, and a wider type may draw other numbers."""
@@ -120,6 +122,7 @@ class Appeals:
                 return
             if self._is_related(result, exact, own, tolerance):
                 result.own = own.bands
+                self._working_errors.append(self._working_error(result))
                 return
         if is_narrow or exact is not None or not self._baseline.exact:  # else it widens its inputs itself
             limits.follow_inputs(path)
@@ -220,15 +223,18 @@ class Appeals:
                     return True
         return False
 
+    def _working_error(self, result: Result) -> float:
+        """The relative error of the arithmetic behind it. That of an update hides under the weight's own size."""
+        stored = result.reference.tolerance.precision.epsilon / 2
+        own = min(map(result.relative, result.own or ()))
+        return max(stored, (own - stored) / (self._limits.change(result.path) or 1))
+
     def by_edges(self, results: list[Result]) -> None:
         """In a narrow type, one more rounding moves many values across a step, such as a ReLU's in a backward pass."""
         results = [each for each in results if each.own and not each.distance.not_finite]
-        roundings = [
-            max(each.reference.tolerance.precision.epsilon / 2, *map(each.relative, each.own or ())) for each in results
-        ]
-        if max(roundings, default=0.0) < FLOAT32.rtol:
+        if not results or (rounding := median(self._working_errors)) < FLOAT32.rtol:
             return
-        size, dtype = min(EDGE_ROUNDINGS * max(roundings), perturbations.OTHER_ROUNDINGS), self._baseline.yardsticks[0]
+        size, dtype = min(EDGE_ROUNDINGS * rounding, perturbations.OTHER_ROUNDINGS), self._baseline.yardsticks[0]
 
         def moved(number: int) -> Leaves:
             return self._baseline.run(dtype=dtype, then=perturbations.in_last_places(number, FLOAT32, size))

@@ -47,12 +47,28 @@ def _computing_in(dtype: str) -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def _noting_autocast(dtypes: set[str]) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        if torch := sys.modules.get("torch"):
+            enter = torch.autocast.__enter__
+
+            def noting(autocast: Any) -> Any:
+                dtypes.update([str(autocast.fast_dtype).removeprefix("torch.")] if autocast._enabled else [])
+                return enter(autocast)
+
+            stack.callback(setattr, torch.autocast, "__enter__", enter)
+            torch.autocast.__enter__ = noting
+        yield
+
+
 class Baseline:
     def __init__(self, entry: Entry, exchange: Exchange) -> None:
         self.entry, self.exchange = entry, exchange
         self.state = OwnState(entry.call)
         self.own_results: dict[str, list[str]] = {}  # the paths of its own state that count as results, by variable
         self.draws = False  # whether it takes random numbers
+        self.autocast: set[str] = set()  # the types that it has PyTorch compute in
         self.is_lean = False  # it holds no answer between its turns
         self.task: dict[str, Any] = {}
         self.paths: list[str] = []  # of this round's results
@@ -80,7 +96,8 @@ class Baseline:
         """Finds what the results are: all that the baseline returns, and all that it changes."""
         self.task, self.paths = task, []
         self.state.restore()
-        arguments, outputs, after = self._call(unchanged, 0)
+        with _noting_autocast(self.autocast):
+            arguments, outputs, after = self._call(unchanged, 0)
         effects = arguments.changed(after, self.exchange.inputs)
         weights = [path for path in after if f"{path}.grad" in after and arguments.slot_at(path)]
         self.updates = sorted(set(weights) & set(effects))

@@ -188,7 +188,7 @@ class Check:
                 result.baseline = as_array(self._baseline.keep_answer()[result.path])
                 if result.distance.not_finite or not self._is_random(result.path, result.baseline):
                     raise Wrong(result.why_wrong())
-            elif result.path not in self._proved and (why := result.why_blunt()):
+            elif result.path not in self._proved and (why := result.why_blunt(self._baseline.autocast)):
                 self._outcome.blunt[result.path] = why
         if 2 * len(updates) > len(self._baseline.updates) and median(updates) > UNRESOLVED:
             self._outcome.blunt["updates"] = (

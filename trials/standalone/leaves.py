@@ -68,7 +68,7 @@ def _table_members(value: Any) -> dict[str, Any] | None:
     if not hasattr(value, "columns"):
         return {**members, ".to_numpy()": value.to_numpy()}
     columns = {f"[{name!r}]": column.to_numpy() for name, column in value.items()}
-    return {**members, ".columns": repr(list(value.columns)), **columns}
+    return {**members, ".columns": list(map(repr, value.columns)), **columns}
 
 
 def _items(value: Any) -> dict[str, Any] | None:

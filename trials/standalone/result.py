@@ -6,12 +6,13 @@ import contextlib
 import importlib
 import math
 import sys
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from stallwise.trials.standalone import arrays, reasons
 from stallwise.trials.standalone.errors import Distance, Errors, Pieces, Reference
 from stallwise.trials.standalone.leaves import describe
-from stallwise.trials.standalone.tolerances import OWN_ERROR_FACTOR, PLANTED_UNDER_GIVEN
+from stallwise.trials.standalone.tolerances import OWN_ERROR_FACTOR, PLANTED_UNDER_GIVEN, precision_of
 
 FEW_ELEMENTS = 64  # so few say little about the size of their errors
 WORST_ALLOWANCES = 1.5
@@ -95,12 +96,13 @@ class Result:
     def passes(self) -> bool:
         return not self.excess > 1
 
-    def why_blunt(self) -> str | None:
+    def why_blunt(self, autocast: Iterable[str]) -> str | None:
         """Plants an error in the reference itself, which the limits must catch in every band."""
         reference = self.reference
         if not (self.is_given or self.own or reference.slack):
             return None  # every type's own tolerance is below the error that would be planted
-        size = PLANTED_UNDER_GIVEN if self.is_given else reference.tolerance.precision.planted
+        precisions = (reference.tolerance.precision, *filter(None, map(precision_of, autocast)))
+        size = PLANTED_UNDER_GIVEN if self.is_given else max(each.planted for each in precisions)
         planted = reference.distance(lambda part: arrays.computable(reference.array[part]) * (1 + size))
         for index, band in enumerate(reference.bands):
             if not band.scale or self._is_cancelled(index):
