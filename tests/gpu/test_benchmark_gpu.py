@@ -268,6 +268,11 @@ def test_functions_that_do_not_fit_side_by_side_take_turns(folder):
     assert [(result.verdict in ("wrong", "failed"), result.checked) for result in results] == [(False, True)] * 2
 
 
+def test_the_call_in_next_profiles_a_function():
+    reply = stallwise.analyze_timeline(function="fusion.py:v2", inputs="fusion.py:inputs", python=PYTHON, cwd=str(APPS))
+    assert Path(reply.call_sites[0].file).name == "fusion.py"
+
+
 def test_a_busy_neighbour_leaves_no_verdict(folder):
     loop = "import cupy\nx = cupy.ones(1 << 26)\nprint(flush=True)\nwhile True:\n    float((x * x).sum())"
     with subprocess.Popen([PYTHON, "-c", loop], env=user_environment({}), stdout=subprocess.PIPE) as neighbour:

@@ -205,7 +205,7 @@ def wrong_sign(x, w): return -base(x, w) + 50
 def inputs(): return torch.randn(64, 64), torch.randn(8, 64, 64) / 8
 def base(x, w):
     with torch.autocast("cpu", torch.bfloat16):
-        for layer in w: x = x @ layer
+        for layer in w: x = x.float() @ layer
     return x.float()
 def right_float16(x, w): return functools.reduce(torch.mm, w.half(), x.half()).float()
 def wrong_larger(x, w): return base(x, w) * 1.05

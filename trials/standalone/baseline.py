@@ -48,17 +48,23 @@ def _computing_in(dtype: str) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _noting_autocast(dtypes: set[str]) -> Iterator[None]:
+def _watching_autocast(dtypes: set[str], allows: bool) -> Iterator[None]:
+    """Notes the types that it is entered with."""
     with contextlib.ExitStack() as stack:
         if torch := sys.modules.get("torch"):
             enter = torch.autocast.__enter__
 
-            def noting(autocast: Any) -> Any:
-                dtypes.update([str(autocast.fast_dtype).removeprefix("torch.")] if autocast._enabled else [])
-                return enter(autocast)
+            def watched(autocast: Any) -> Any:
+                if is_enabled := autocast._enabled:
+                    dtypes.add(str(autocast.fast_dtype).removeprefix("torch."))
+                autocast._enabled = is_enabled and allows
+                try:
+                    return enter(autocast)
+                finally:
+                    autocast._enabled = is_enabled
 
             stack.callback(setattr, torch.autocast, "__enter__", enter)
-            torch.autocast.__enter__ = noting
+            torch.autocast.__enter__ = watched
         yield
 
 
@@ -96,7 +102,7 @@ class Baseline:
         """Finds what the results are: all that the baseline returns, and all that it changes."""
         self.task, self.paths = task, []
         self.state.restore()
-        with _noting_autocast(self.autocast):
+        with _watching_autocast(self.autocast, allows=True):
             arguments, outputs, after = self._call(unchanged, 0)
         effects = arguments.changed(after, self.exchange.inputs)
         weights = [path for path in after if f"{path}.grad" in after and arguments.slot_at(path)]
@@ -143,7 +149,7 @@ class Baseline:
             wider = _WIDER[dtype].get(arrays.dtype_of(array))
             return arrays.cast(array, wider) if wider else array
 
-        with _computing_in(dtype), self.state.changed_for_a_call(widened):
+        with _computing_in(dtype), _watching_autocast(set(), allows=False), self.state.changed_for_a_call(widened):
             _, outputs, after = self._call(lambda array: then(widened(change(array))), shift)
             return self._picked({**after, **outputs})
 
