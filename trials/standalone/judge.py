@@ -31,7 +31,7 @@ Times = dict[Optional[int], float]  # of one round, by candidate
 
 WARM_UP_ROUNDS, LEAST_ROUNDS, MOST_ROUNDS = 2, 16, 150
 LEAST_S = 0.3
-PATIENCE_S, GPU_PATIENCE_S = 0.35, 1.0  # for each process, while an interval is wide
+PATIENCE_S, GPU_PATIENCE_S, LEAN_PATIENCE_S = 0.35, 1.0, 5.0  # for each process, while an interval is wide
 MOST_ALIVE = 6
 MOST_HEATS = 3
 BRIEF_US, LONG_US = 3_000, 30_000
@@ -204,7 +204,7 @@ class Judge:
     def _is_enough(self, racing: list[int | None], rounds: int, elapsed_s: float) -> bool:
         if rounds < LEAST_ROUNDS or elapsed_s < LEAST_S:
             return False
-        patience_s = (GPU_PATIENCE_S if self._gpu else PATIENCE_S) * len(racing)
+        patience_s = (LEAN_PATIENCE_S if self._is_lean else GPU_PATIENCE_S if self._gpu else PATIENCE_S) * len(racing)
         return elapsed_s > patience_s or all(self._evidence[key].is_settled() for key in racing if key is not None)
 
     def _race(self) -> None:
