@@ -8,6 +8,7 @@ import gc
 import math
 import os
 import sys
+import time
 from sys import _current_frames
 from threading import get_ident
 from time import clock_gettime_ns, perf_counter_ns, pthread_getcpuclockid  # bound before any candidate is loaded
@@ -25,6 +26,8 @@ from stallwise.trials.standalone.timer import Timer
 
 # The host queues its launches during the flushes. Where it keeps ahead of the GPU anyway, more hide its hiccups.
 FLUSHES, FLUSHES_IF_GPU_BOUND = 2, 8
+# For a while after another process has given memory back, a memory-bound call is up to 15% slower.
+SETTLING_BYTES_PER_S = 1e11
 IDLE_THREAD_NS = 100_000
 _STANDARD_LIBRARY = os.path.dirname(os.__file__)
 
@@ -131,6 +134,8 @@ class Contestant:
         with contextlib.suppress(Exception):
             self._timed(self._queued)
         self._arguments = self._result = None
+        held_bytes = sum(map(arrays.size_of, [*self._task["inputs"], *self._task["results"].values()]))
+        time.sleep(held_bytes / SETTLING_BYTES_PER_S)
 
     def prepare(self, task: dict[str, Any], rehearsals: int, queued: bool, is_lean: bool) -> dict[str, Any]:
         try:
