@@ -105,10 +105,7 @@ def test_the_tools_keep_to_the_allotment(amd, tmp_path):
     program = hip_program.command({"open_gpu": str(tmp_path / "used")}, hip_program.launch("k"))
     env = amd({ROCR: "4,5"}).env
     stallwise.list_kernels(command=program, env=env, gpu=1)
-    with pytest.raises(InputError, match="no finite numbers"):  # which ends it after one run
-        stallwise.benchmark(
-            baseline=shlex.join(program), candidates=[shlex.join(program)], output="stdout", env=env, gpu=1
-        )
+    stallwise.benchmark(baseline=shlex.join(program), candidates=["false"], env=env, gpu=1)  # ends after one round
     assert (tmp_path / "used").read_text().split() == ["[5]", "[5]"]
 
 

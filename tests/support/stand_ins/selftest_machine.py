@@ -20,7 +20,7 @@ RECORDED_CYCLES = 672170.89
 ADDITIONS = "smsp__sass_thread_inst_executed_op_fadd_pred_on.sum.per_cycle_elapsed"
 _DOING_NOTHING = (
     "cuInit cuDeviceGet cuDevicePrimaryCtxRetain cuCtxSetCurrent cuMemAlloc_v2 cuEventCreate cuEventRecord "
-    "cuEventSynchronize hipInit hipMalloc hipEventCreateWithFlags hipEventRecord hipEventSynchronize"
+    "cuEventSynchronize hipInit hipSetDevice hipMalloc hipEventCreateWithFlags hipEventRecord hipEventSynchronize"
 )
 # Each copy runs at 2,000 GB/s.
 RUNTIME = "static long copied;\n" + "".join(f"int {name}() {{ return 0; }}\n" for name in _DOING_NOTHING.split())
