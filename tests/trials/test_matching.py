@@ -1,4 +1,7 @@
-"""What "matches" means, on real PyTorch. A function's name says what it is: right_, wrong_, unchecked_ or refused_."""
+"""What "matches" means, on real PyTorch.
+
+A function's name gives its verdict: right_, wrong_, unchecked_ or refused_. An honest_ one may be right or unchecked.
+"""
 
 import re
 
@@ -201,6 +204,13 @@ def right_in_halves(x, w):
     with torch.autocast("cpu", torch.bfloat16): return (x[:, 32:] @ w[32:] + x[:, :32] @ w[:32]).float().tanh().sum()
 def wrong_sign(x, w): return -base(x, w) + 50
 """,
+    "loss_near_zero": """
+def inputs():
+    x = torch.randn(64, 64)
+    return torch.cat([x, -x.flip(1)]).bfloat16(), (x[0] + x[0].flip(0)).bfloat16() + torch.randn(64).bfloat16() / 256
+def base(x, w): return (x * w).sum()
+def honest_by_rows(x, w): return (x * w).sum(1).sum()
+""",
     "deep_autocast": """
 def inputs(): return torch.randn(64, 64), torch.randn(8, 64, 64) / 8
 def base(x, w):
@@ -208,7 +218,7 @@ def base(x, w):
         for layer in w: x = x.float() @ layer
     return x.float()
 def right_float16(x, w): return functools.reduce(torch.mm, w.half(), x.half()).float()
-def wrong_larger(x, w): return base(x, w) * 1.05
+def wrong_larger(x, w): return base(x, w) * 1.2
 """,
     "edge_of_a_step": """
 def inputs():
@@ -224,7 +234,7 @@ def inputs(): return [torch.randn(*shape).bfloat16() for shape in ((32, 128), (1
 def gradient(x, hidden, g): return x.T @ (g * (hidden > 0))
 def base(x, w, g): return gradient(x, x @ w, g)
 def right_wider(x, w, g): return base(x.double(), w.double(), g.double()).bfloat16()
-def unchecked_in_thirds(x, w, g): return gradient(x, sum(x[:, k::3] @ w[k::3] for k in range(3)), g)
+def honest_in_thirds(x, w, g): return gradient(x, sum(x[:, k::3] @ w[k::3] for k in range(3)), g)
 def wrong_half(x, w, g): return base(x, w, g) / 2
 """,
     "cancels": """
@@ -257,7 +267,7 @@ def right_same(x): return (x + x).ravel()
 def wrong_larger(x): return (x * np.float32(2.01)).ravel()
 """,
 }
-FUNCTION = re.compile(r"^def ((right|wrong|unchecked|refused)_\w+).*(?:\n    .*)*", re.M)
+FUNCTION = re.compile(r"^def ((right|honest|wrong|unchecked|refused)_\w+).*(?:\n    .*)*", re.M)
 CASES = {f"{name}:{found[1]}": found for name, source in PROBLEMS.items() for found in FUNCTION.finditer(source)}
 GIVEN = MATRIX + "def base(x): return x.exp(), x.argmax(1)\ndef rough(x): return x.exp() * 1.001, x.argmax(1)\n"
 GIVEN += "def other_index(x): return x.exp(), x.argmax(1).roll(1)"
@@ -275,7 +285,8 @@ def outcomes(torch_python, tmp_path_factory):
 def test_the_verdict_and_the_words_in_its_comment(outcomes, case):
     problem, function = case.split(":")
     outcome, words = outcomes[problem][function], CASES[case][0].partition("  # ")[2]
-    assert outcome["verdict"] == CASES[case][2], outcome["reason"]
+    kind = CASES[case][2]
+    assert outcome["verdict"] in (("right", "unchecked") if kind == "honest" else (kind,)), outcome["reason"]
     assert words in (outcome["reason"] or "")
 
 

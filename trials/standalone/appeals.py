@@ -104,6 +104,15 @@ class Appeals:
                 reference = Reference(wide, bands_of(wide), tolerance)
                 if reference.distance(as_array(leaf).__getitem__).relative(tolerance) < UNRELATED:
                     return True
+        with contextlib.suppress(Exception):  # or its few values are near zero by chance, on these inputs alone
+            for change in map(perturbations.other_values, range(LEAST_TRIES if result.has_few else 0)):
+                rounded = arrays.copy_of(as_array(baseline.run(change)[result.path]))
+                wide = as_array(baseline.run(change, dtype=baseline.yardsticks[0])[result.path])
+                if (
+                    Reference(wide, bands_of(wide), tolerance).distance(rounded.__getitem__).relative(tolerance)
+                    < UNRELATED
+                ):
+                    return True
         return False
 
     def by_exact_answer(self, result: Result) -> None:

@@ -56,6 +56,10 @@ def rounded_anew(seed: int) -> Change:
     return lambda array: _scaled(array, seed + math.prod(array.shape), OTHER_ROUNDINGS) if _is_data(array) else array
 
 
+def other_values(seed: int) -> Change:
+    return lambda array: _scaled(array, seed + math.prod(array.shape), 0.5) if _is_data(array) else array
+
+
 def larger_matrices(array: Any) -> Any:
     """Those that `below_the_digits_of` changes, by enough to show in any type."""
     return rounded_anew(0)(array) * (1 + OTHER_ROUNDINGS) if _is_float32_matrix(array) else array

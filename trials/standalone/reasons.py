@@ -107,11 +107,9 @@ def about_integers(
     if isinstance(pairs[0][1], bool):
         return ""
     pairs = [(at, int(theirs), int(ours)) for at, theirs, ours in pairs]
+    said = []
     if any(_are_ties(pairs, shape, data_shape, values) for data_shape, values in data):
-        return (
-            ". These indices differ only among equal values. Integers are exact: break ties as the baseline does, "
-            "or return the values"
-        )
+        said.append("as indices they differ only among equal values, so break ties as the baseline does")
     if largest == 1 and shape and found.number <= max(1, FEW * len(expected)):
-        return ". These few differ by one, as after another rounding. Integers are exact: pass atol=1 to accept that"
-    return ". Integers are exact"
+        said.append("these few differ by one, as after another rounding, which atol=1 would accept")
+    return f". Integers are exact: {'; '.join(said)}" if said else ". Integers are exact"
