@@ -94,6 +94,8 @@ class CandidateResult(Row):
 
 
 class BenchmarkReply(Reply):
+    whole_lists = ("results", "speedup_range")
+
     baseline_us: float | None = None
     """The baseline's median time."""
     best: str | None = None

@@ -1,7 +1,7 @@
 """What all replies share."""
 
 import math
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, JsonValue
 
@@ -48,6 +48,8 @@ class Next(Row):
 
 class Reply(Row):
     """Every further field needs a default, because a reply that is still running has only these."""
+
+    whole_lists: ClassVar[tuple[str, ...]] = ()  # fields, at any depth, that lose no entry when it is cut to size
 
     summary: str
     """The answer in two or three sentences."""

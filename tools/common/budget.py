@@ -14,7 +14,7 @@ MAX_ERROR_BYTES = 4000
 MAX_SUMMARY_BYTES = 1500
 MAX_STEP_BYTES = 1500
 TEXT_LIMITS = (600, 300, 150)  # the last still holds a kernel's short name
-RESULT_TEXT_LIMITS = (80, 40)  # for a reply with `results`, each of which the caller has asked for
+SHORTER_TEXT_LIMITS = (80, 40)  # for a reply whose rows may not be dropped
 CUT_NOTICE = "Long texts or lists were cut to fit the reply's size; '...' marks the cuts in texts."
 _KEPT_WHOLE = {"summary", "profile_id", "next", "image_png"}
 
@@ -54,21 +54,21 @@ def _brief_step(step: Next) -> Next:
     return step.model_copy(update={"why": why, "arguments": arguments})
 
 
-def _collections(value: Any) -> Iterator[list[Any] | dict[Any, Any]]:
+def _collections(value: Any, whole: tuple[str, ...]) -> Iterator[list[Any] | dict[Any, Any]]:
+    """Less the lists in the fields that are named in `whole`."""
     if isinstance(value, BaseModel) and not isinstance(value, Next):
-        for _, item in value:
-            yield from _collections(item)
+        for name, item in value:
+            for each in (item or ()) if name in whole else [item]:
+                yield from _collections(each, whole)
     elif isinstance(value, list | dict):
         yield value
         for item in value:
-            yield from _collections(item)
+            yield from _collections(item, whole)
 
 
 def _drop_an_entry(reply: Reply) -> bool:
     """Takes the last entry off the largest list or mapping that has several."""
-    results = getattr(reply, "results", [])
-    kept = {id(results), *(id(row.speedup_range) for row in results)}
-    if not (several := [each for each in _collections(reply) if len(each) > 1 and id(each) not in kept]):
+    if not (several := [each for each in _collections(reply, reply.whole_lists) if len(each) > 1]):
         return False
     largest = max(several, key=lambda each: len(str(each)))
     if isinstance(largest, dict):
@@ -100,7 +100,7 @@ def within_budget(reply: R) -> R:
     """Cuts long texts first, and then the ends of lists. A reply that fits stays as it is."""
     if _size(reply) <= REPLY_BUDGET:
         return reply
-    for limit in TEXT_LIMITS + (RESULT_TEXT_LIMITS if hasattr(reply, "results") else ()):
+    for limit in TEXT_LIMITS + (SHORTER_TEXT_LIMITS if reply.whole_lists else ()):
         if _size_with_notice(brief := _with_short_texts(reply, limit)) <= REPLY_BUDGET:
             break
     while _size_with_notice(brief) > REPLY_BUDGET and _drop_an_entry(brief):

@@ -6,11 +6,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from stallwise.analysis.intervals import Mask
 from stallwise.schemas.benchmark import Tolerance
 from stallwise.schemas.units import clip, first_few
 from stallwise.trials.commands.drift import may_be_drift
 from stallwise.trials.commands.labels import Role
-from stallwise.trials.commands.numbers import Difference, Distance, Mask, Numbers, figure
+from stallwise.trials.commands.numbers import Difference, Distance, Numbers, figure
 from stallwise.trials.commands.outputs import Output, place_of, read_output, values_of
 from stallwise.trials.commands.printed import Printed
 from stallwise.trials.commands.wording import Wording, common_wording, departure

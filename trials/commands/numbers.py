@@ -10,11 +10,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from stallwise.analysis.intervals import Mask
 from stallwise.schemas.benchmark import Tolerance
 from stallwise.trials.commands.labels import Role
 from stallwise.trials.commands.outputs import Output, place_of, values_of
 from stallwise.trials.commands.printed import Printed
 from stallwise.trials.commands.scales import LEAST_VALUES, PIECE, Floats, Scales
+from stallwise.trials.standalone.arrays import agree
 from stallwise.trials.standalone.tolerances import FLOAT32, PLANTED_UNDER_GIVEN, default_rtol, precision_of
 
 NEAR_DEVIATIONS = 5.0  # for one noisy number; more for many
@@ -23,8 +25,6 @@ WIDEST_SPREAD = PLANTED_UNDER_GIVEN / 2
 RESIDUE_EPSILONS = 100  # what rounding leaves of a difference of values near 1
 CANCELLED = 0.1  # of the tolerance of the large values: what their rounding may leave in a small one
 MOST_LABELS = 256  # with a scale of their own
-
-Mask = NDArray[np.bool_]
 
 
 class Distance(IntEnum):
@@ -57,10 +57,6 @@ def _wide(values: NDArray[Any]) -> NDArray[Any]:
     return values.astype(np.complex128 if values.dtype.kind == "c" else np.float64)
 
 
-def _equal(one: NDArray[Any], other: NDArray[Any]) -> Mask:
-    return np.asarray((one == other) | (np.isnan(one) & np.isnan(other)))
-
-
 class Numbers:
     """Of the baseline's runs, which all have the same form."""
 
@@ -70,7 +66,7 @@ class Numbers:
         self.values = self._runs[0]
         # Text does not tell its data type.
         self._precision = FLOAT32 if self._printed else precision_of(self.values.dtype.name)
-        self._repeats = all(run is self.first or _equal(values_of(run), self.values).all() for run in runs)
+        self._repeats = all(run is self.first or agree(values_of(run), self.values).all() for run in runs)
 
     @cached_property
     def _array_scales(self) -> Scales:
@@ -102,7 +98,7 @@ class Numbers:
 
     def _add_spread(self, piece: _Piece) -> None:
         runs = np.stack([_wide(run[piece.at]) for run in self._runs])
-        noisy = ~(_equal(runs, runs[0]) | (np.abs(runs - runs[0]) <= self._allowed(piece, self.first))).all(0)
+        noisy = ~(agree(runs, runs[0]) | (np.abs(runs - runs[0]) <= self._allowed(piece, self.first))).all(0)
         deviation = np.where(noisy, np.nan_to_num(runs.std(0, ddof=1), nan=np.inf, posinf=np.inf), 0)
         piece.center = np.where(noisy & np.isfinite(deviation), runs.mean(0), piece.center)
         piece.size = np.abs(piece.center)
@@ -189,7 +185,7 @@ class Numbers:
         distances, max_error = np.zeros(count, np.uint8), 0.0
         with np.errstate(all="ignore"):
             for piece in self._pieces(count):
-                equal = _equal(self.values[piece.at], values[piece.at])
+                equal = agree(self.values[piece.at], values[piece.at])
                 error = np.where(equal, 0, np.abs(_wide(values[piece.at]) - piece.center))
                 distances[piece.at] = self._distances(piece, got, error, equal)
                 counted = error[(piece.roles != Role.ID) | np.isfinite(piece.deviation)]

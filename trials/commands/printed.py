@@ -9,9 +9,11 @@ from itertools import chain
 import numpy as np
 from numpy.typing import NDArray
 
+from stallwise.analysis.intervals import Ints
 from stallwise.schemas.units import clip
 from stallwise.trials.commands.labels import MAY_NAME_A_TIME, Role, without_units
 from stallwise.trials.commands.lines import SLOT, STAMP, Line, depth_after, read_line
+from stallwise.trials.commands.scales import Floats
 
 QUOTED_CHARACTERS = 120
 LONGEST_BAR = 600  # with the rest of its line
@@ -60,9 +62,6 @@ _SAYS_NOTHING = re.compile(
     r"(?i)\b(?:done|finished|completed?|start(?:ing|ed)?|running|using|loading|warm(?:ing)?|benchmark\w*|device|gpu)\b"
 )
 
-Floats = NDArray[np.float64]
-Indices = NDArray[np.int64]
-
 
 def _spaced(text: str) -> str:
     """How values are set apart, and how long a rule is, are no part of a result."""
@@ -80,8 +79,8 @@ class Printed:
     values: Floats
     last_digit: Floats  # of each number: its unit, or 0 for a whole number
     roles: NDArray[np.uint8]
-    labels: Indices  # into `label_texts`
-    lines: Indices
+    labels: Ints  # into `label_texts`
+    lines: Ints
     label_texts: list[str]
     times: list[str]  # the labels and units of what was left out
     mute: set[int] = field(default_factory=set)  # lines whose words only go with what was left out
@@ -101,7 +100,7 @@ class Printed:
         lines = _spaced("\n".join(self.forms[first:])).split("\n")
         return ((number, words) for number, line in enumerate(lines, first) if (words := line.split()))
 
-    def taking(self, numbers: Indices, forms: list[str]) -> "Printed":
+    def taking(self, numbers: Ints, forms: list[str]) -> "Printed":
         arrays = {name: getattr(self, name)[numbers] for name in ("values", "last_digit", "roles", "labels", "lines")}
         return replace(self, forms=forms, **arrays)
 

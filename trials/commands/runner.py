@@ -11,7 +11,6 @@ from pathlib import Path
 from stallwise.backends.failures import TAIL_LINES, quote
 from stallwise.backends.interfaces import Collector
 from stallwise.hosts.local import Finished, Host, at_fault
-from stallwise.hosts.standalone.supervise import TASK_VARIABLES
 from stallwise.schemas.capture import CaptureRequest
 from stallwise.schemas.errors import CaptureError, InputError
 from stallwise.trials.commands.recovery import Recovery
@@ -52,7 +51,6 @@ class Runner:
             "remote": self.host.local is not self.host,
             "run": secrets.token_hex(16),
             "tasks": self.host.tasks,
-            "rank_variables": list(TASK_VARIABLES),
         }
         return self._recovery.script_call(self.host, self._scratch, request)
 

@@ -81,6 +81,12 @@ def exact_beside(leaves: Leaves, path: str, baseline: Any) -> Any:
     return exact
 
 
+def _are_near(rounded: Any, wide: Any, tolerance: Tolerance) -> bool:
+    if wide is None:
+        return False
+    return Reference(wide, bands_of(wide), tolerance).distance(rounded.__getitem__).relative(tolerance) < UNRELATED
+
+
 class Appeals:
     """Of one round."""
 
@@ -97,21 +103,16 @@ class Appeals:
         if own.relative(tolerance) < UNRELATED:
             return True
         for path, leaf in baseline.answer.items():  # this result may be a zero, of which only rounding is left
-            if (
-                self._limits.is_inexact(path)
-                and (wide := exact_beside(baseline.exact, path, as_array(leaf))) is not None
-            ):
-                reference = Reference(wide, bands_of(wide), tolerance)
-                if reference.distance(as_array(leaf).__getitem__).relative(tolerance) < UNRELATED:
+            if self._limits.is_inexact(path):
+                rounded = as_array(leaf)
+                if _are_near(rounded, exact_beside(baseline.exact, path, rounded), tolerance):
                     return True
         with contextlib.suppress(Exception):  # or its few values are near zero by chance, on these inputs alone
-            for change in map(perturbations.other_values, range(LEAST_TRIES if result.has_few else 0)):
+            for seed in range(LEAST_TRIES if result.has_few else 0):
+                change = perturbations.rounded_anew(seed, perturbations.OTHER_VALUES)
                 rounded = arrays.copy_of(as_array(baseline.run(change)[result.path]))
                 wide = as_array(baseline.run(change, dtype=baseline.yardsticks[0])[result.path])
-                if (
-                    Reference(wide, bands_of(wide), tolerance).distance(rounded.__getitem__).relative(tolerance)
-                    < UNRELATED
-                ):
+                if _are_near(rounded, wide, tolerance):
                     return True
         return False
 

@@ -87,6 +87,10 @@ def read_inputs(region: Region, slots: list[Slot], change: Change = unchanged) -
     return [arrays.with_layout(change(region.read(slot)), slot, memories) for slot in slots]
 
 
+def is_in_arguments(path: str) -> bool:
+    return path.startswith(("inputs", "len(inputs"))
+
+
 def is_zero(leaf: Any) -> bool:
     """As a gradient, which means the same whether it is None or all zeros."""
     return leaf is None or leaf is MISSING or bool(arrays.library_of(leaf) and not (leaf != 0).any())
@@ -146,4 +150,4 @@ class Arguments:
         return is_flag and not path.endswith("]")
 
     def added(self, after: Leaves) -> list[str]:
-        return [path for path in after if path not in self._before and path.startswith(("inputs", "len(inputs"))]
+        return [path for path in after if path not in self._before and is_in_arguments(path)]

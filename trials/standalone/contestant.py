@@ -16,8 +16,8 @@ from typing import Any
 
 from stallwise.hosts.standalone.gpu import GpuError
 from stallwise.trials.standalone import arrays, backward
-from stallwise.trials.standalone.arguments import Arguments, is_zero, read_inputs
-from stallwise.trials.standalone.exchange import Exchange, fits
+from stallwise.trials.standalone.arguments import Arguments, is_in_arguments, is_zero, read_inputs
+from stallwise.trials.standalone.exchange import Exchange, fits, held_bytes
 from stallwise.trials.standalone.leaves import Leaves, describe, is_gradient, leaves_of
 from stallwise.trials.standalone.load import Entry
 from stallwise.trials.standalone.own_state import OwnState, is_trained
@@ -124,7 +124,7 @@ class Contestant:
 
     def _can_call_again(self) -> bool:
         """On the last call's arguments."""
-        is_written = any(path.startswith(("inputs", "len(inputs")) for path in self._task["results"])
+        is_written = any(map(is_in_arguments, self._task["results"]))
         return bool(self._arguments and not is_written and not any(map(arrays.is_donated, self._arguments.values)))
 
     def _warm_allocator(self) -> None:
@@ -134,8 +134,7 @@ class Contestant:
         with contextlib.suppress(Exception):
             self._timed(self._queued)
         self._arguments = self._result = None
-        held_bytes = sum(map(arrays.size_of, [*self._task["inputs"], *self._task["results"].values()]))
-        time.sleep(held_bytes / SETTLING_BYTES_PER_S)
+        time.sleep(held_bytes(self._task) / SETTLING_BYTES_PER_S)
 
     def prepare(self, task: dict[str, Any], rehearsals: int, queued: bool, is_lean: bool) -> dict[str, Any]:
         try:

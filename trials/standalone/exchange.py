@@ -105,6 +105,11 @@ def fits(spec: Spec, slot: Slot) -> bool:
     return "library" in slot and all(spec.get(key) == slot[key] for key in ("type", "dtype", "shape", "gpu"))
 
 
+def held_bytes(task: dict[str, Any]) -> int:
+    """Of a round's inputs and results."""
+    return sum(map(arrays.size_of, [*task["inputs"], *task["results"].values()]))
+
+
 class Exchange:
     """A round's inputs, which nobody writes until the next round, and the results of its latest call."""
 

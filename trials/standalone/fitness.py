@@ -65,7 +65,7 @@ def _refuse_unless_rounding(baseline: Baseline, limits: Limits, paths: list[str]
                 other.__getitem__, first
             ):
                 continue
-        raise EntryError(f"{UNREPEATABLE}{result.why_wrong().partition('. So small')[0]}.")
+        raise EntryError(f"{UNREPEATABLE}{result.why_wrong(guesses_cause=False)}.")
 
 
 def settle_state(baseline: Baseline, limits: Limits, start_round: Callable[[], None]) -> list[str]:

@@ -20,7 +20,7 @@ from typing import Any, Optional
 from stallwise.trials.standalone.arrays import size_of
 from stallwise.trials.standalone.contestant import Contestant
 from stallwise.trials.standalone.evidence import Evidence
-from stallwise.trials.standalone.exchange import Exchange
+from stallwise.trials.standalone.exchange import Exchange, held_bytes
 from stallwise.trials.standalone.fitness import UNREPEATABLE
 from stallwise.trials.standalone.load import step_aside
 from stallwise.trials.standalone.referee import Referee
@@ -134,7 +134,6 @@ class Judge:
         inputs, results = self._task["inputs"], self._task["results"]
         outputs = [slot for path, slot in results.items() if path.startswith("output")]
         self._moved_bytes = [sum(map(size_of, side)) for side in (inputs, outputs)]
-        self._held_bytes = sum(map(size_of, [*inputs, *results.values()]))
         on_host = any(size_of(slot) > 8 and slot["gpu"] is None for slot in [*inputs, *results.values()])
         if self._gpu and any(slot.get("library") == "jax" for slot in outputs):
             self._notes["JAX's times include the host's wait for the result, which weighs on brief calls."] = None
@@ -266,9 +265,9 @@ class Judge:
 
     def _room(self) -> int:
         """How many candidates fit in memory beside the baseline."""
-        needed = (CONTEXT_BYTES if self._gpu else 1) + (0 if self._is_lean else FOOTPRINT * self._held_bytes)
+        needed = (CONTEXT_BYTES if self._gpu else 1) + (0 if self._is_lean else FOOTPRINT * held_bytes(self._task))
         free = self._gpu["free_bytes"] if self._gpu else os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
-        free -= FOOTPRINT * self._held_bytes if self._is_lean else 0
+        free -= FOOTPRINT * held_bytes(self._task) if self._is_lean else 0
         return int(max(1, min(MOST_ALIVE, free // needed - 1)))
 
     def _needs_another_heat(self, evidence: Evidence) -> bool:

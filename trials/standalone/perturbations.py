@@ -16,6 +16,7 @@ from stallwise.trials.standalone.tolerances import FLOAT32, TF32, Precision, pre
 
 LAST_PLACES = 16  # as far as another order of a long sum moves it
 OTHER_ROUNDINGS = 2.0**-6  # enough to round anew in any type, and too little to change how large the errors are
+OTHER_VALUES = 0.5
 PATTERN = 4099  # elements: a prime, so that the pattern does not follow rows
 _MANTISSA_BITS = 23
 _CONVOLUTION_OPERANDS = {"aten.convolution.default": 2, "aten.convolution_backward.default": 3}  # the weight is last
@@ -52,12 +53,8 @@ def _scaled(array: Any, seed: int, size: float) -> Any:
     return array
 
 
-def rounded_anew(seed: int) -> Change:
-    return lambda array: _scaled(array, seed + math.prod(array.shape), OTHER_ROUNDINGS) if _is_data(array) else array
-
-
-def other_values(seed: int) -> Change:
-    return lambda array: _scaled(array, seed + math.prod(array.shape), 0.5) if _is_data(array) else array
+def rounded_anew(seed: int, size: float = OTHER_ROUNDINGS) -> Change:
+    return lambda array: _scaled(array, seed + math.prod(array.shape), size) if _is_data(array) else array
 
 
 def larger_matrices(array: Any) -> Any:

@@ -14,7 +14,7 @@ from stallwise.trials.standalone import arrays
 from stallwise.trials.standalone.arguments import pack
 from stallwise.trials.standalone.baseline import Baseline
 from stallwise.trials.standalone.check import Check, Handed
-from stallwise.trials.standalone.exchange import Exchange
+from stallwise.trials.standalone.exchange import Exchange, held_bytes
 from stallwise.trials.standalone.fitness import Variety, carries_over, settle_state
 from stallwise.trials.standalone.leaves import describe, is_gradient, leaves_of
 from stallwise.trials.standalone.limits import Limits
@@ -102,7 +102,7 @@ class Referee:
             self._review(task)
         if number or not self._steps_first:
             self._variety.note(self._baseline.answer)
-        self._baseline.is_lean |= sum(map(arrays.size_of, [*task["inputs"], *task["results"].values()])) > LARGE_BYTES
+        self._baseline.is_lean |= held_bytes(task) > LARGE_BYTES
         self._tidy()
         shared = {
             **task,

@@ -124,7 +124,7 @@ class Result:
             )
         return None
 
-    def why_wrong(self) -> str:
+    def why_wrong(self, guesses_cause: bool = True) -> str:
         reference, bands = self.reference, range(len(self.distance.bands))
 
         def is_off(part: slice) -> Any:
@@ -151,6 +151,6 @@ class Result:
             basis = f"{tolerance.precision.name}'s tolerance: {basis}"
         reason = f"{self.path}: {'; '.join(said)} ({basis})"
         is_even = self.distance.bands[worst].worst * tolerance.rtol < 2 * LOWER_PRECISION
-        if is_widespread and mean < LOWER_PRECISION and not self.distance.not_finite and is_even:
+        if guesses_cause and is_widespread and mean < LOWER_PRECISION and not self.distance.not_finite and is_even:
             reason += ". So small an error suggests lower precision than the baseline's, or a term left out"
         return reason

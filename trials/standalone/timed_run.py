@@ -1,7 +1,7 @@
 """Runs a command once where the GPU is, and leaves its times and its output in a folder.
 
-It keeps to the standard library and to Python 3.6. Its argument is a JSON file: argv, file, note, remote, run, tasks
-and rank_variables. With `recover` in place of those, it only puts back the files that killed runs had set aside.
+It keeps to the standard library and to Python 3.6. Its argument is a JSON file: argv, file, note, remote, run and
+tasks. With `recover` in place of those, it only puts back the files that killed runs had set aside.
 """
 
 import json
@@ -18,6 +18,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from stallwise.hosts.standalone.supervise import own_task
 from stallwise.trials.standalone.output_file import (
     ENDING_S,
     RUN_VARIABLE,
@@ -178,8 +179,7 @@ def main(request_file: Path) -> int:
         for note in request["recover"]:
             recover_noted(Path(note), _teller(folder))
         return 0
-    ranks = [os.environ[name] for name in request["rank_variables"] if name in os.environ]
-    task = int(ranks[0]) if request["tasks"] > 1 else 0
+    task = own_task(os.environ)[0] if request["tasks"] > 1 else 0
     signal.signal(signal.SIGTERM, _leave)
     return _run_on_fresh_file(folder, request) if request["file"] and not task else _run_task(folder, request, task, [])
 
