@@ -33,7 +33,7 @@ def warned(reply, text):
 
 
 def test_each_command_gets_its_own_verdict(tmp_path):
-    right_at_first = "sh -c 'echo >> runs; [ $(wc -l < runs) -lt 3 ] && echo 1.5 || echo 9'"
+    right_at_first = "sh -c 'echo >> runs; [ $(wc -l < runs) -lt 3 ] && echo 1.5 || echo 0'"
     candidates = ["false", "echo 1.5", "echo 2.5", right_at_first, "kernel.py:run", "echo 'open"]
     reply = stallwise.benchmark(baseline=SLOW, candidates=candidates, output="stdout", cwd=tmp_path)
     assert verdicts(reply) == ["failed", "faster", "wrong", "wrong", "failed", "failed"]
