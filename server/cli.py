@@ -1,32 +1,27 @@
 """The command line: `serve`, a command for each tool, the upkeep of the store, and the self-test."""
 
 import argparse
-import gc
 import json
 import os
 import signal
 import sys
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, NoReturn
 
-from stallwise.profiles.store import Store
-from stallwise.schemas.errors import InputError, StallwiseError
+from stallwise.schemas.errors import StallwiseError
 from stallwise.schemas.plain_text import harmless, harmless_json
-from stallwise.server.commands import profiles, selftest
+from stallwise.server.commands import profiles, selftest, serve
 from stallwise.server.json_schema import input_schema
-from stallwise.server.runtime.calls import Policy
 from stallwise.tools.catalog import TOOLS
 from stallwise.tools.common.definition import AnyTool
 
 FAILED = 1
 GATE_FAILED = 3
-HTTP_HOST = "127.0.0.1"
-HTTP_PORT = 8765
 _HOLD_COMMANDS = {"candidates"}
 
 
@@ -104,48 +99,6 @@ def _run_tool(tool: AnyTool, options: argparse.Namespace) -> int:
     return GATE_FAILED if tool.gate and options.gate and tool.gate.fails(reply) else 0
 
 
-@contextmanager
-def _uncollected() -> Iterator[None]:
-    """Imports and schemas make many objects and no garbage, and searching them for it slows the start."""
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.freeze()
-        gc.enable()
-
-
-def _serve(options: argparse.Namespace) -> int:
-    with _uncollected():
-        import anyio
-
-        from stallwise.server.mcp.server import Server, listed_tool, serve_stdio
-        from stallwise.server.runtime.pool import Pool
-
-        for name in TOOLS:
-            listed_tool(name, options.read_only)
-    server = Server(Pool(), Store.from_environment(), Policy(options.read_only, options.launcher))
-    if options.http:
-        from stallwise.server.mcp.http import serve_http
-
-        anyio.run(serve_http, server, options.host or HTTP_HOST, HTTP_PORT if options.port is None else options.port)
-    elif options.host is not None or options.port is not None:
-        raise InputError("--host and --port apply only to HTTP. Add --http.")
-    else:
-        anyio.run(serve_stdio, server)
-    return 0
-
-
-def _add_serve(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--read-only", action="store_true", help="Open captures; start no program, write no report.")
-    parser.add_argument("--launcher", help="The launcher of calls that name none, such as 'srun --gpus=1'.")
-    parser.add_argument(
-        "--http", action="store_true", help="Serve Streamable HTTP, with STALLWISE_TOKEN or a new, printed token."
-    )
-    parser.add_argument("--host", help=f"The address to listen on. Default: {HTTP_HOST}.")
-    parser.add_argument("--port", type=int, help=f"0 picks a free one. Default: {HTTP_PORT}.")
-
-
 def _install_skills(options: argparse.Namespace) -> int:
     from stallwise.server.skill_files import install
 
@@ -178,7 +131,7 @@ def _parser(chosen: str | None) -> argparse.ArgumentParser:
         command.set_defaults(run=run)
         return command
 
-    _add_serve(add("serve", "Start the MCP server", _serve))
+    serve.add_options(add("serve", "Start the MCP server", serve.run))
     _add_skills(add("skills", "Copy the skills into a folder", _install_skills))
     profiles.add_options(add("profiles", "List or prune the stored profiles", profiles.run))
     selftest.add_options(add("selftest", "Check every capture path on this GPU", selftest.run))
