@@ -7,9 +7,8 @@ from pathlib import Path
 from stallwise.hosts.local import Host
 from stallwise.hosts.shipping import ship_once
 from stallwise.hosts.standalone.copy_probe import MARK
-from stallwise.schemas.counters import Vendor
 from stallwise.schemas.errors import CaptureError
-from stallwise.schemas.vendors import TRAITS
+from stallwise.schemas.vendors import TRAITS, Vendor
 
 PROBE_TIMEOUT_S = 60.0
 MIN_PROBE_TIMEOUT_S = 20.0  # under a shorter deadline, which was meant for the program

@@ -8,7 +8,9 @@ from pydantic import BaseModel, Field, ValidationError
 
 from stallwise.backends.failures import ProgramError, how_it_ended
 from stallwise.backends.tracebacks import raised_in
-from stallwise.hosts.local import Finished, Load, LoadRun, at_fault
+from stallwise.hosts.local import at_fault
+from stallwise.hosts.standalone.serving import Load
+from stallwise.hosts.standalone.supervise import Finished, LoadRun
 from stallwise.schemas.capture import CaptureRequest
 from stallwise.schemas.profile import Profile
 from stallwise.schemas.units import clip, first_few

@@ -12,9 +12,8 @@ from stallwise.backends.registry import COLLECTORS
 from stallwise.hosts import leftovers
 from stallwise.hosts.local import Host
 from stallwise.schemas.capture import Detection, Gpu, Problem
-from stallwise.schemas.counters import Vendor
 from stallwise.schemas.errors import CaptureError, InputError
-from stallwise.schemas.vendors import TRAITS
+from stallwise.schemas.vendors import TRAITS, Vendor
 
 LOCK_POLL_S = 0.2
 _STARTS_RANKS = frozenset({"torchrun", "torch.distributed.run", "mpirun", "mpiexec", "deepspeed", "accelerate"})

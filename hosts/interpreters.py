@@ -8,8 +8,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from stallwise.hosts.imports import installed_imports as installed_imports
-from stallwise.hosts.local import Finished, Host
+from stallwise.hosts.local import Host
+from stallwise.hosts.standalone.supervise import Finished
 from stallwise.hosts.warm import StartsDriverError, WarmPython
 from stallwise.schemas.errors import CaptureError, InputError
 

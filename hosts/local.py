@@ -14,12 +14,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from stallwise.hosts import leftovers, processes
-from stallwise.hosts.standalone.serving import Client
-from stallwise.hosts.standalone.serving import Load as Load
-from stallwise.hosts.standalone.supervise import ENDING_S, find, living_descendants, supervise
-from stallwise.hosts.standalone.supervise import Finished as Finished
-from stallwise.hosts.standalone.supervise import LoadRun as LoadRun
-from stallwise.hosts.standalone.supervise import Sign as Sign
+from stallwise.hosts.standalone.serving import Client, Load
+from stallwise.hosts.standalone.supervise import ENDING_S, Finished, Sign, find, living_descendants, supervise
 from stallwise.schemas.errors import CaptureError, InputError
 
 QUESTION_TIMEOUT_S = 30.0

@@ -11,16 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from stallwise.hosts.launcher import POLL_S, Launcher, LauncherSession, NoPythonError
-from stallwise.hosts.local import (
-    QUESTION_TIMEOUT_S,
-    Finished,
-    GracePeriod,
-    Host,
-    Limits,
-    LoadRun,
-    not_started,
-    until_one_fails,
-)
+from stallwise.hosts.local import QUESTION_TIMEOUT_S, GracePeriod, Host, Limits, not_started, until_one_fails
+from stallwise.hosts.standalone.supervise import Finished, LoadRun
 from stallwise.schemas.errors import CaptureError, InputError
 
 ANSWER_MARGIN_S = 25.0  # after its deadline, for a relay to end the program and answer

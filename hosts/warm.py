@@ -18,8 +18,8 @@ from typing import Any, cast
 import psutil
 
 from stallwise.hosts import leftovers, processes
-from stallwise.hosts.local import Finished, Host, end_child
-from stallwise.hosts.standalone.supervise import supervise
+from stallwise.hosts.local import Host, end_child
+from stallwise.hosts.standalone.supervise import Finished, supervise
 
 IDLE_S = 600.0
 _CHUNK_BYTES = 1 << 20

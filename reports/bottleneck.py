@@ -6,6 +6,7 @@ from stallwise.analysis.launches.selection import Subject
 from stallwise.analysis.roofline import peaks
 from stallwise.analysis.roofline.position import unit_name
 from stallwise.analysis.roofline.stop import AT_ROOF, LIKE_A_COPY
+from stallwise.analysis.roofline.tables import Unit
 from stallwise.reports.gain_text import gain_range, proviso
 from stallwise.reports.markdown import bullets, code, prose, table
 from stallwise.reports.roofline_text import bound, headroom, nearer_roof
@@ -176,7 +177,7 @@ class Report:
         held = bound(self.roofline, self.device.traits, self.diagnosis.roof)
         return [f"**{kind}**: {code(subject.name)} {held}.", bullets(facts)]
 
-    def _units(self, unit: peaks.Unit) -> str:
+    def _units(self, unit: Unit) -> str:
         return self.device.traits.say("$tensor_cores" if unit == "matrix" else "$vector_units")
 
     def _roofline(self) -> list[str]:

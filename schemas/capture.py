@@ -4,8 +4,8 @@ from typing import Literal
 
 from pydantic import BaseModel
 
-from stallwise.schemas.counters import Vendor
 from stallwise.schemas.reply import Reply, Row
+from stallwise.schemas.vendors import Vendor
 
 # What the caller needs: times alone; those and the host's calls; counters; sampled instructions; a thread trace;
 # or counters and instructions.
@@ -106,7 +106,7 @@ class Profiler(Row):
     version: str | None = None
     """Its version."""
     collects: list[str] = []
-    """What it can collect on this machine."""
+    """What it can collect on this machine, such as `kernel_times` or `counters`."""
 
 
 class Problem(Row):

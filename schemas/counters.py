@@ -4,8 +4,7 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict
 
-from stallwise.schemas.vendors import TRAITS, Traits
-from stallwise.schemas.vendors import Vendor as Vendor
+from stallwise.schemas.vendors import TRAITS, Traits, Vendor
 
 DataType = Literal["fp64", "fp32", "tf32", "fp16", "bf16", "fp8", "fp4", "int8", "int4"]
 OccupancyLimiter = Literal["registers", "shared_memory", "block_size", "block_slots", "barriers"]
@@ -126,7 +125,3 @@ class Counters(FiniteModel):
     doubt: str | None = None  # why these counts and the launch's duration cannot both be true
     suspect_zeros: list[str] = []  # names in `raw` that read 0 though the launch did such work; no figure uses them
     notes: list[str] = []  # caveats on these figures, shown with any answer that uses them
-
-
-# Other names for the same, which programs import.
-Figures = FiniteModel

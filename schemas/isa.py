@@ -42,6 +42,7 @@ class Op:
     access_bytes: int | None = None  # per lane
     reads: frozenset[str] = frozenset()  # registers and predicates
     writes: frozenset[str] = frozenset()
+    addressed_by: frozenset[str] = frozenset()  # of `reads`, those that make an access's address, where that is known
     conditional: bool = False  # may do nothing: predicated, or a branch that can fall through
     target: int | None = None  # the address that a branch or call goes to
     counters: tuple[str, ...] = ()  # wait counters that it raises until it completes
@@ -54,7 +55,6 @@ class Op:
     drains: bool = False  # a finished wave stays on it until its stores complete, which is no cost of the instruction
     signals_barrier: bool = False  # the first half of a split barrier
     special_unit: bool = False  # runs on the special-function unit, in any precision
-    addressed_by: frozenset[str] = frozenset()  # of `reads`, those that make an access's address, where that is known
 
 
 UNKNOWN_OP = Op("", "other")

@@ -137,7 +137,3 @@ class Profile:
     def all_timed(self) -> bool:
         """Otherwise the total GPU time, and any share of it, is unknown."""
         return bool(self.launches["duration_us"].notna().all())
-
-
-# Other names for the same, which programs import.
-Code = Disassembly

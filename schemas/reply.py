@@ -84,7 +84,3 @@ class Page(Row):
     """Rows in the whole list."""
     covered_pct: float | None = None
     """The share of the total that the rows shown hold."""
-
-
-# Other names for the same, which programs import.
-sparse = omit_if_empty

@@ -183,8 +183,3 @@ class ReportReply(Reply):
     """The paths that were written."""
     metrics: Metrics | None = None
     """The figures of one launch."""
-
-
-# Other names for the same, which programs import.
-Position = RooflinePoint
-Needed = AlgorithmRoofline

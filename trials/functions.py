@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from stallwise.backends.registry import COLLECTORS
-from stallwise.hosts.interpreters import Interpreters, installed_imports
+from stallwise.hosts.imports import installed_imports
+from stallwise.hosts.interpreters import Interpreters
 from stallwise.hosts.local import Host
 from stallwise.hosts.shipping import ship_once
 from stallwise.profiles.merge import read_profile

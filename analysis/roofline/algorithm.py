@@ -7,6 +7,7 @@ from stallwise.analysis.launches.selection import Subject, size_of
 from stallwise.analysis.roofline import peaks
 from stallwise.analysis.roofline.position import NEAR_ROOF_PCT, Overrides, measured_clock, rates
 from stallwise.analysis.roofline.products import device_named
+from stallwise.analysis.roofline.tables import Unit
 from stallwise.schemas.counters import Counters, DataType, Device
 from stallwise.schemas.errors import InputError
 from stallwise.schemas.roofline import AlgorithmRoofline, Roofline, RooflinePoint
@@ -21,25 +22,25 @@ class BlockWork:
     moved_bytes: float | None
     blocks: int | None = None
     time_us: float | None = None
-    unit: peaks.Unit | None = None
+    unit: Unit | None = None
 
     def total(self, per_block: float | None) -> float | None:
         return None if per_block is None else per_block * (self.blocks or 1)
 
-    def unit_for(self, dtype: DataType) -> peaks.Unit:
+    def unit_for(self, dtype: DataType) -> Unit:
         """Narrow types are taken to run on the matrix units."""
         return self.unit or ("vector" if dtype in _VECTOR_TYPES else "matrix")
 
 
 def _rated_peak(
-    device: Device, dtype: DataType, unit: peaks.Unit, clock_mhz: float | None
+    device: Device, dtype: DataType, unit: Unit, clock_mhz: float | None
 ) -> tuple[float | None, str | None]:
     peak = peaks.peak_tflops(device, unit, dtype, clock_mhz)
     return peak, peaks.describe(device, unit, dtype, clock_mhz) if peak else None
 
 
 def _peak_in_capture(
-    device: Device, counters: Counters, dtype: DataType, unit: peaks.Unit
+    device: Device, counters: Counters, dtype: DataType, unit: Unit
 ) -> tuple[float | None, str | None]:
     for each in counters.work or []:
         if (each.unit, each.dtype) == (unit, dtype) and each.peak_tflops:

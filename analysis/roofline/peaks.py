@@ -10,8 +10,7 @@ from stallwise.analysis.roofline.products import (
     share_of_memory,
     share_of_units,
 )
-from stallwise.analysis.roofline.tables import Rating, architectures
-from stallwise.analysis.roofline.tables import Unit as Unit
+from stallwise.analysis.roofline.tables import Rating, Unit, architectures
 from stallwise.schemas.counters import DataType, Device
 
 UNITS: tuple[Unit, ...] = get_args(Unit)

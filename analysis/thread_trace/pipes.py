@@ -2,9 +2,10 @@
 
 from typing import cast
 
+from stallwise.analysis.code.hotspots import MAX_ISA_CHARACTERS
 from stallwise.analysis.intervals import Busy
 from stallwise.analysis.thread_trace.simd_time import SimdTime
-from stallwise.analysis.thread_trace.view import MAX_ISA_CHARACTERS, NOT_STALL, View
+from stallwise.analysis.thread_trace.view import NOT_STALL, View
 from stallwise.schemas.att import Ceiling, Pipe, StalledOpcode
 from stallwise.schemas.trace import InstructionClass, Trace
 from stallwise.schemas.units import clip, percent

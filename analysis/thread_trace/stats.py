@@ -5,9 +5,10 @@ from typing import Any
 import pandas as pd
 
 from stallwise.analysis.code.cost import cost, gross_cost, is_drain
+from stallwise.analysis.code.hotspots import MAX_ISA_CHARACTERS
 from stallwise.analysis.code.sites import sites
 from stallwise.analysis.launches.selection import Subject, number, ranking
-from stallwise.analysis.thread_trace.view import MAX_ISA_CHARACTERS, Table, View, identity, site_location
+from stallwise.analysis.thread_trace.view import Table, View, identity, site_location
 from stallwise.schemas.att import DispatchSums, InstructionSums
 from stallwise.schemas.profile import Disassembly, Measurement
 from stallwise.schemas.units import clip, percent

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from stallwise.analysis.code.hotspots import MAX_ISA_CHARACTERS as MAX_ISA_CHARACTERS
+from stallwise.analysis.code.hotspots import MAX_ISA_CHARACTERS
 from stallwise.analysis.code.sites import Site
 from stallwise.analysis.code.source import location
 from stallwise.schemas.errors import InputError

@@ -9,7 +9,7 @@ from pydantic import ValidationError
 
 from stallwise.profiles.store import Store, new_profile_id
 from stallwise.schemas.errors import InputError
-from stallwise.server.runtime.pool import Task
+from stallwise.server.runtime.task import Task
 from stallwise.tools.common.arguments import Arguments
 from stallwise.tools.common.definition import AnyTool
 

@@ -27,7 +27,8 @@ from stallwise.server.runtime.job_records import (
     recall,
     still_running,
 )
-from stallwise.server.runtime.pool import MAX_IDLE_WORKERS, Pool, Task
+from stallwise.server.runtime.pool import MAX_IDLE_WORKERS, Pool
+from stallwise.server.runtime.task import Task
 
 REPLY_WITHIN_S = 45.0  # many clients give up after 60 s
 PROGRESS_EVERY_S = 1.0

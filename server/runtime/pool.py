@@ -16,7 +16,7 @@ from stallwise.profiles.store import Store
 from stallwise.schemas.errors import StallwiseError
 from stallwise.schemas.reply import Reply
 from stallwise.server.runtime import causes
-from stallwise.server.runtime.task import Task as Task
+from stallwise.server.runtime.task import Task
 
 MAX_IDLE_WORKERS = 4
 MAX_IDLE_BYTES = 4 << 30  # of all idle workers together

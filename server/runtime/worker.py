@@ -18,7 +18,8 @@ from stallwise.schemas.reply import Reply
 from stallwise.schemas.units import shorten
 from stallwise.server.runtime import causes
 from stallwise.server.runtime.finishing import finished
-from stallwise.server.runtime.pool import Done, Task
+from stallwise.server.runtime.pool import Done
+from stallwise.server.runtime.task import Task
 from stallwise.tools.catalog import TOOLS
 from stallwise.tools.common.budget import MAX_ERROR_BYTES
 from stallwise.tools.common.workspace import Workspace

@@ -6,7 +6,8 @@ import subprocess
 import pytest
 
 from stallwise.backends.copy_ceiling import measure_copy
-from stallwise.hosts.local import Finished, Host, user_environment
+from stallwise.hosts.local import Host, user_environment
+from stallwise.hosts.standalone.supervise import Finished
 from stallwise.schemas.errors import CaptureError
 
 DRIVER = r"""

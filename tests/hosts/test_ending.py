@@ -9,8 +9,9 @@ from support.launchers import stand_in
 
 from stallwise.hosts import processes
 from stallwise.hosts.launcher import Launcher
-from stallwise.hosts.local import Host, Sign, at_fault
+from stallwise.hosts.local import Host, at_fault
 from stallwise.hosts.remote import RemoteHost
+from stallwise.hosts.standalone.supervise import Sign
 
 
 @pytest.fixture(params=["local", "launcher"])

@@ -10,7 +10,8 @@ import pytest
 from support.servers import is_alive
 
 from stallwise.hosts import interpreters, warm
-from stallwise.hosts.interpreters import Interpreters, installed_imports
+from stallwise.hosts.imports import installed_imports
+from stallwise.hosts.interpreters import Interpreters
 from stallwise.hosts.local import Host
 from stallwise.schemas.errors import InputError
 

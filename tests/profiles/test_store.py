@@ -19,7 +19,7 @@ from stallwise.profiles.cache import CACHED_PROFILES, ProfileCache
 from stallwise.profiles.store import Manifest, Store
 from stallwise.server.cli import main
 from stallwise.server.runtime import worker
-from stallwise.server.runtime.pool import Task
+from stallwise.server.runtime.task import Task
 from stallwise.tools.list_kernels import TOOL as LIST_KERNELS
 
 

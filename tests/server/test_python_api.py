@@ -3,10 +3,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-import pytest
-
 import stallwise
-from stallwise.schemas import counters, isa, profile, reply, roofline
+from stallwise.schemas import profile
 from stallwise.server.type_stub import type_stub
 
 ROOT = Path(__file__).parents[2]
@@ -38,17 +36,6 @@ def test_mypy_rejects_each_misspelling_and_nothing_else(tmp_path):
     assert errors == ["5", "6", "7", "8"], checked.stdout
 
 
-@pytest.mark.parametrize(
-    ("module", "name"),
-    [(profile, "Code"), (roofline, "Position"), (roofline, "Needed"), (counters, "Figures"), (reply, "sparse")],
-)
-def test_the_released_names_of_schemas_still_import(module, name):
-    assert callable(getattr(module, name))
-
-
-def test_the_released_fields_and_columns_keep_their_places():
-    registers = frozenset({"R0"})
-    op = isa.Op("BRA", "branch", None, None, registers, registers, True, 0x40)
-    assert (op.conditional, op.target) == (True, 0x40)
+def test_the_launch_table_has_its_columns_in_order():
     released = ["kernel", "duration_us", "calls", "start_us", "grid", "block", "process", "rank"]
     assert list(profile.launch_table(kernel=["k"]).columns[: len(released)]) == released

@@ -30,7 +30,7 @@ from stallwise.schemas.reply import Next
 from stallwise.schemas.units import shorten
 from stallwise.server.json_schema import output_schema
 from stallwise.server.runtime.jobs import Job
-from stallwise.server.runtime.pool import Task
+from stallwise.server.runtime.task import Task
 from stallwise.tools.catalog import TOOLS
 from stallwise.tools.common.budget import CUT_NOTICE, within_budget
 from stallwise.tools.common.workspace import Workspace

@@ -19,8 +19,8 @@ from stallwise.profiles.merge import read_profile, read_stored
 from stallwise.profiles.recording import Recording
 from stallwise.profiles.store import PROFILE_ID, Manifest, Store
 from stallwise.schemas.capture import CaptureRequest, Depth
-from stallwise.schemas.counters import Vendor
 from stallwise.schemas.errors import InputError
+from stallwise.schemas.vendors import Vendor
 from stallwise.schemas.window import Window
 from stallwise.tools.common.arguments import DEFAULT_PYTHON, RunArguments, SourceArguments
 from stallwise.tools.common.opened import Opened

@@ -10,7 +10,8 @@ from pathlib import Path
 
 from stallwise.backends.failures import TAIL_LINES, quote
 from stallwise.backends.interfaces import Collector
-from stallwise.hosts.local import Finished, Host, at_fault
+from stallwise.hosts.local import Host, at_fault
+from stallwise.hosts.standalone.supervise import Finished
 from stallwise.schemas.capture import CaptureRequest
 from stallwise.schemas.errors import CaptureError, InputError
 from stallwise.trials.commands.recovery import Recovery

@@ -14,7 +14,7 @@ from stallwise.backends.failures import (
     how_it_ended,
     quote,
 )
-from stallwise.hosts.local import Finished, Sign
+from stallwise.hosts.standalone.supervise import Finished, Sign
 
 # The profiler's log lines, which quote the command line and name files after the machine.
 _LOGGED = re.compile(r"[IWEF]\d{4,8} [\d:.]+ +\w+ [\w.]+:\d+\] ")

@@ -20,7 +20,8 @@ from stallwise.backends.amd.capture.failures import (
 )
 from stallwise.backends.amd.capture.listing import Abilities, parse_listing
 from stallwise.backends.failures import Failure
-from stallwise.hosts.local import Finished, Host
+from stallwise.hosts.local import Host
+from stallwise.hosts.standalone.supervise import Finished
 from stallwise.schemas.capture import Detection, Gpu, Problem, Profiler
 from stallwise.schemas.errors import CaptureError
 from stallwise.schemas.vendors import TRAITS

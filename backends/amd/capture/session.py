@@ -15,7 +15,8 @@ from stallwise.backends.amd.capture.output import LOG_NAME, SPILL
 from stallwise.backends.amd.capture.rocm import Rocm
 from stallwise.backends.failures import FAULT_STACKS, ProgramError, RunError
 from stallwise.backends.loads import check_load, keep_load_times, load_of
-from stallwise.hosts.local import Finished, at_fault
+from stallwise.hosts.local import at_fault
+from stallwise.hosts.standalone.supervise import Finished
 from stallwise.schemas.capture import CaptureRequest, Collected
 from stallwise.schemas.errors import CaptureError, InputError, StallwiseError
 from stallwise.schemas.profile import Profile

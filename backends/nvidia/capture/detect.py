@@ -89,7 +89,7 @@ def _detect_ncu(host: Host) -> Detection:
     if not version:  # npm-check-updates is called ncu too
         problems.append(Problem(problem=f"{ncu} does not answer as Nsight Compute.", remedy=INSTALL_NCU))
         return Detection(gpus=gpus, problems=problems)
-    collects = ["kernel times", "counters", "pc sampling", "source lines"] if gpus else []
+    collects = ["kernel_times", "counters", "pc_sampling", "source_lines"] if gpus else []
     if gpus and _counters_restricted(host):
         collects = []
         problems.append(
@@ -105,7 +105,7 @@ def _detect_ncu(host: Host) -> Detection:
 def detect(host: Host) -> Detection:
     found = _detect_ncu(host)
     if not (problem := timeline_problem(host)):
-        collects = ["timeline", "kernel times"] if found.gpus else []
+        collects = ["timeline", "kernel_times"] if found.gpus else []
         found.profilers.append(Profiler(name="CUPTI", vendor="nvidia", path="libcupti.so", collects=collects))
     elif found.gpus:
         found.problems.append(problem)

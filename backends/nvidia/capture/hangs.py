@@ -3,7 +3,7 @@
 import re
 
 from stallwise.backends.nvidia import failures
-from stallwise.hosts.local import Sign
+from stallwise.hosts.standalone.supervise import Sign
 from stallwise.schemas.capture import CaptureRequest, Target
 from stallwise.schemas.collectives import COLLECTIVE
 

@@ -14,7 +14,8 @@ from stallwise.backends.nvidia.capture.detect import INSTALL_NCU, detect, find_n
 from stallwise.backends.nvidia.log_warnings import losses
 from stallwise.backends.nvidia.report.container import outline
 from stallwise.backends.nvidia.report.ranks import keep_process_ranks
-from stallwise.hosts.local import PEER_GRACE_S, Finished, Host, at_fault
+from stallwise.hosts.local import PEER_GRACE_S, Host, at_fault
+from stallwise.hosts.standalone.supervise import Finished
 from stallwise.schemas.capture import CaptureRequest, Target
 from stallwise.schemas.errors import CaptureError, InputError
 

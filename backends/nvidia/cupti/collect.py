@@ -15,7 +15,8 @@ from stallwise.backends.loads import check_load, keep_load_times, load_of
 from stallwise.backends.nvidia.cupti.build import build_library, find_compiler
 from stallwise.backends.nvidia.cupti.files import FACTS_SUFFIX, ProcessFiles, processes_in
 from stallwise.backends.nvidia.failures import ABORT_LINES, CUPTI_TAKEN
-from stallwise.hosts.local import PEER_GRACE_S, Finished, Host, Sign, at_fault
+from stallwise.hosts.local import PEER_GRACE_S, Host, at_fault
+from stallwise.hosts.standalone.supervise import Finished, Sign
 from stallwise.schemas.capture import TIMELINE_PART, CaptureRequest, Collected, Problem
 from stallwise.schemas.errors import CaptureError, InputError
 

@@ -10,7 +10,8 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from stallwise.backends.failures import TAIL_LINES, quote
-from stallwise.hosts.local import Finished, Host
+from stallwise.hosts.local import Host
+from stallwise.hosts.standalone.supervise import Finished
 from stallwise.schemas.errors import CaptureError
 
 SOURCE = "transpose.cu"
