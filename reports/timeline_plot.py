@@ -13,8 +13,9 @@ from matplotlib.patches import Patch
 from stallwise.analysis.intervals import Busy
 from stallwise.analysis.launches.names import is_collective
 from stallwise.analysis.timeline.findings.choice import Choice, choose
+from stallwise.analysis.timeline.frames import user_frame
+from stallwise.analysis.timeline.gaps import Gap, idle_gaps
 from stallwise.analysis.timeline.scope import Scope
-from stallwise.analysis.timeline.sites import Gap, idle_gaps, user_frame
 from stallwise.reports.plot import as_png, plain_label
 from stallwise.schemas.timeline import NO_ROW, Timeline
 from stallwise.schemas.units import format_duration

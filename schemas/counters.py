@@ -85,7 +85,6 @@ class Counters(FiniteModel):
 
     registers_per_thread: int | None = None
     scalar_registers: int | None = None
-    spilled_registers: int | None = None
     shared_bytes_per_block: int | None = None
     scratch_bytes_per_thread: int | None = None
     blocks_per_unit: dict[OccupancyLimiter, int] = {}  # how many blocks each resource would let reside
@@ -107,7 +106,6 @@ class Counters(FiniteModel):
     l2_bytes: float | None = None
     l1_bytes: float | None = None
     l2_hit_rate_pct: float | None = None
-    l1_hit_rate_pct: float | None = None
     load_efficiency_pct: float | None = None  # bytes that lanes use, of the bytes that global loads move
     store_efficiency_pct: float | None = None
     global_bytes: float | None = None  # moved by global loads and stores, and by local ones, at L1

@@ -11,7 +11,7 @@ import pandas as pd
 from stallwise.analysis.intervals import Busy, Ints, Mask
 from stallwise.analysis.launches.names import short_names
 from stallwise.analysis.timeline.frames import is_in_backward, stack_of_ops, user_frame
-from stallwise.analysis.timeline.gaps import Gap, idle_gaps, idle_pieces
+from stallwise.analysis.timeline.gaps import idle_pieces
 from stallwise.analysis.timeline.scope import Scope
 from stallwise.analysis.timeline.slow_steps import examples_of, kinds_of
 from stallwise.analysis.timeline.wall_time import shares
@@ -19,8 +19,6 @@ from stallwise.analysis.timeline.work import chosen, looked_up
 from stallwise.schemas.program import CallSite
 from stallwise.schemas.timeline import NO_ROW, StackFrame, Timeline
 from stallwise.schemas.units import shorten
-
-__all__ = ["Gap", "call_sites", "idle_gaps", "stack_of_ops", "user_frame"]
 
 MOST_PCT, LEAST_PCT = 50, 5  # of a row's time: for its `operator`, and for one to be listed at all
 OPERATORS_SHOWN = 3

@@ -32,8 +32,6 @@ class Kernel:
     vector_registers: int | None  # on gfx90a and later, the accumulation registers are included
     accumulation_registers: int | None
     scalar_registers: int | None
-    spilled_vector_registers: int | None
-    spilled_scalar_registers: int | None
     lds_bytes: int | None  # static only: a launch can add more
     scratch_bytes: int | None  # per thread
     wave_size: int | None
@@ -155,8 +153,6 @@ def _kernel(entry: dict[str, Any], functions: dict[str, tuple[int, int]]) -> Ker
         vector_registers=figure(".vgpr_count"),
         accumulation_registers=figure(".agpr_count"),
         scalar_registers=figure(".sgpr_count"),
-        spilled_vector_registers=figure(".vgpr_spill_count"),
-        spilled_scalar_registers=figure(".sgpr_spill_count"),
         lds_bytes=figure(".group_segment_fixed_size"),
         scratch_bytes=figure(".private_segment_fixed_size"),
         wave_size=figure(".wavefront_size"),

@@ -62,7 +62,6 @@ def counters_of(
     if built:
         counters.registers_per_thread = built.vector_registers or counters.registers_per_thread
         counters.scalar_registers = built.scalar_registers
-        counters.spilled_registers = built.spilled_vector_registers
         counters.scratch_bytes_per_thread = built.scratch_bytes
         device = device.model_copy(update={"wave_size": built.wave_size or device.wave_size})
     if built and not allocation and built.lds_bytes:

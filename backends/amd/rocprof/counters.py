@@ -251,9 +251,6 @@ def _add_caches(counters: Counters, counts: Counts, device: Device, cycles: floa
         _plausible_pct(counts.get(f"{l2}_HIT"), counts.total(f"{l2}_HIT", f"{l2}_MISS")) for l2 in ("TCC", "GL2C")
     ]
     counters.l2_hit_rate_pct = _first(*hit_rates, counts.get("L2CACHEHIT"))
-    accesses = counts.get("TCP_TOTAL_CACHE_ACCESSES")
-    missed = _plausible_pct(counts.total("TCP_TCC_READ_REQ", "TCP_TCC_WRITE_REQ"), accesses)
-    counters.l1_hit_rate_pct = None if missed is None else 100 - missed
     counters.shared_passes = counts.get("SQ_LDS_IDX_ACTIVE", "SQC_LDS_IDX_ACTIVE")
     counters.shared_conflict_passes = counts.get("SQ_LDS_BANK_CONFLICT", "SQC_LDS_BANK_CONFLICT")
     if cycles and device.units:

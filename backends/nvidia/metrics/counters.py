@@ -203,7 +203,6 @@ def translate(values: Mapping[str, float | str], read_code: ReadCode | None = No
         l2_bytes=_cache_bytes(launch, "lts"),
         l1_bytes=first(_cache_bytes(launch, "l1tex"), sum(l1_bytes.values()) if l1_bytes else None),
         l2_hit_rate_pct=launch.get("lts__t_sector_hit_rate.pct"),
-        l1_hit_rate_pct=launch.get("l1tex__t_sector_hit_rate.pct"),
         load_efficiency_pct=_efficiency_pct(launch, "ld"),
         store_efficiency_pct=_efficiency_pct(launch, "st"),
         global_bytes=l1_bytes.get("global"),

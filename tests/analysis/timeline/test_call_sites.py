@@ -2,8 +2,10 @@ import pytest
 from support.timelines import Program
 
 import stallwise
+from stallwise.analysis.timeline.frames import user_frame
+from stallwise.analysis.timeline.gaps import idle_gaps
 from stallwise.analysis.timeline.scope import scope_of
-from stallwise.analysis.timeline.sites import call_sites, idle_gaps, user_frame
+from stallwise.analysis.timeline.sites import call_sites
 from stallwise.analysis.timeline.wall_time import program_time
 from stallwise.schemas.timeline import StackFrame, Timeline
 

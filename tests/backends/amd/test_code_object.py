@@ -15,8 +15,8 @@ def test_resources_come_from_the_note():
     lengths, spills = found.kernels[LENGTHS], found.kernels["spills"]
     assert found.arch == "gfx942"
     assert (lengths.vector_registers, lengths.scalar_registers, lengths.wave_size) == (3, 10, 64)
-    assert (lengths.lds_bytes, lengths.scratch_bytes, lengths.spilled_vector_registers) == (256 * 4, 0, 0)
-    assert (spills.vector_registers, spills.spilled_vector_registers, spills.scratch_bytes) == (24, 10, 44)
+    assert (lengths.lds_bytes, lengths.scratch_bytes) == (256 * 4, 0)
+    assert (spills.vector_registers, spills.scratch_bytes) == (24, 44)
 
 
 def test_an_address_belongs_to_its_kernel():
