@@ -7,7 +7,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from stallwise.backends.other_formats import HEAD_BYTES, head_of, refuse_archive
-from stallwise.schemas.errors import InputError
+from stallwise.schemas.errors import DamagedError, InputError
 from stallwise.schemas.profile import Profile
 
 GZIP_MAGIC = b"\x1f\x8b"
@@ -34,7 +34,7 @@ def _unpack(path: Path, copy: Path) -> None:
     except EOFError:
         raise InputError(f"{path} is a gzip file that was cut short. Copy or download it again.") from None
     except (gzip.BadGzipFile, zlib.error) as error:
-        raise InputError(f"{path} is a damaged gzip file ({error}). Copy or download it again.") from None
+        raise DamagedError(f"{path} is a damaged gzip file ({error}). Copy or download it again.") from None
     if is_gzip(copy):
         raise InputError(f"{path} was compressed with gzip twice. Unpack it with gunzip, and pass that file.")
 
@@ -48,7 +48,7 @@ def read_gzip(path: Path, read: Callable[[Path], Profile]) -> Profile:
         profile = read(copy)
     except InputError as error:
         folder.cleanup()
-        raise InputError(str(error).replace(str(copy), str(path))) from None
+        raise type(error)(str(error).replace(str(copy), str(path))) from None
     profile.notes = [note.replace(str(copy), str(path)) for note in profile.notes]
     profile.unpacked = folder
     return profile

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from stallwise.schemas.errors import InputError
+from stallwise.schemas.errors import DamagedError, InputError
 from stallwise.schemas.timeline import NO_ROW
 
 MAGIC = b"SQLite format 3\0"
@@ -114,7 +114,7 @@ def open_database(path: Path) -> Iterator[Database]:
                 "folder that you can write to, and run `sqlite3 FILE vacuum` on the copy."
             ) from None
         cause = str(error)[:120] if isinstance(error, sqlite3.Error) else "a cell holds the wrong kind of value"
-        raise InputError(
+        raise DamagedError(
             f"{path} is a database that is cut short, damaged or still being written ({cause}). "
             "Copy it again once the profiler has finished."
         ) from None

@@ -15,5 +15,9 @@ class InputError(StallwiseError):
     """An argument or a file cannot be used."""
 
 
+class DamagedError(InputError):
+    """A parser failed on a file. A lack of memory can look the same, so the worker checks for that first."""
+
+
 class CaptureError(StallwiseError):
     """The launcher, the profiler or the profiled program failed."""

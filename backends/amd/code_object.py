@@ -14,7 +14,7 @@ import msgspec
 from elftools.dwarf.ranges import BaseAddressEntry
 from elftools.elf.elffile import ELFFile
 
-from stallwise.schemas.errors import InputError
+from stallwise.schemas.errors import DamagedError, InputError
 from stallwise.schemas.profile import Frame
 
 MAX_OBJECT_BYTES = 1 << 30
@@ -119,7 +119,7 @@ def _reading(path: Path) -> Iterator[None]:
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. Check its path and mode.") from None
     except Exception as error:  # pyelftools fails on damaged input with errors of every kind
-        raise InputError(f"The code object {path} is cut short or damaged. Copy or capture it again.") from error
+        raise DamagedError(f"The code object {path} is cut short or damaged. Copy or capture it again.") from error
 
 
 def _metadata(elf: Any) -> Iterator[dict[str, Any]]:

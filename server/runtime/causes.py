@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from stallwise.schemas.errors import InputError, StallwiseError
+from stallwise.schemas.errors import DamagedError, InputError, StallwiseError
 from stallwise.schemas.plain_text import harmless
 from stallwise.server.runtime.task import Task
 
@@ -96,7 +96,7 @@ def _of_system(error: OSError, task: Task) -> InputError:
 
 def of_exception(error: Exception, task: Task) -> StallwiseError:
     """In the worker. A reader calls its file damaged whatever its parser raised, so that claim is checked."""
-    if isinstance(error, StallwiseError) and "damaged" not in str(error):
+    if isinstance(error, StallwiseError) and not isinstance(error, DamagedError):
         return error
     if any(map(_lacked_memory, _chain(error))):
         remedy = _limit_advice() or "Capture fewer launches, or use a machine with more memory."

@@ -10,7 +10,7 @@ from support.rocprof_files import Launch, write_trace
 from support.servers import EXAMPLE, Lingering, eventually, served
 
 from stallwise.profiles.store import Store
-from stallwise.schemas.errors import CaptureError, InputError
+from stallwise.schemas.errors import CaptureError, DamagedError, InputError
 from stallwise.server.runtime import causes
 from stallwise.server.runtime.calls import Policy, prepare
 from stallwise.server.runtime.pool import Done, Pool, Worker
@@ -29,7 +29,7 @@ def task(**arguments):
 
 
 def blaming_the_file(cause):
-    error = InputError("run.csv is damaged. Capture it again.")
+    error = DamagedError("run.csv is damaged. Capture it again.")
     error.__context__ = cause
     return error
 

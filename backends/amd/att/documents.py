@@ -10,7 +10,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from stallwise.schemas.errors import InputError
+from stallwise.schemas.errors import DamagedError, InputError
 
 MAX_DOCUMENT_BYTES = (2 << 30) - 4096  # the most that one read returns
 _LIST_OPENING = re.compile(rb"\s*:\s*\[")
@@ -20,7 +20,7 @@ Ints = NDArray[np.int64]
 
 
 def damaged(path: Path, cause: object) -> InputError:
-    return InputError(f"{path} is cut short or damaged ({str(cause)[:160]}). Copy or capture the thread trace again.")
+    return DamagedError(f"{path} is cut short or damaged ({str(cause)[:160]}). Copy or capture the thread trace again.")
 
 
 def read_bytes(path: Path) -> bytes:

@@ -19,7 +19,7 @@ from stallwise.backends.amd.rocprof.json_activity import Copy, Correlation, Doma
 from stallwise.backends.amd.rocprof.json_samples import Count, Record, Sample, take_samples, tally, with_text
 from stallwise.backends.amd.rocprof.registers import signs_in
 from stallwise.backends.amd.rocprof.runs import Method, Run, Samples, by_process, dispatch_table, gather_counts
-from stallwise.schemas.errors import InputError
+from stallwise.schemas.errors import DamagedError, InputError
 
 TOP_KEY = "rocprofiler-sdk-tool"
 MAX_JSON_BYTES = 16 << 30
@@ -148,7 +148,7 @@ def _decode(path: Path) -> tuple[_Results, list[pd.DataFrame]]:
             if len(list(islice(_TOP.finditer(data), 2))) > 1:
                 raise InputError(f"{path} holds several runs, appended to each other. Pass the file of one.") from None
             cause = f"is cut short or damaged ({error})"
-    raise InputError(f"{path} {cause}. Copy or capture it again.")
+    raise DamagedError(f"{path} {cause}. Copy or capture it again.")
 
 
 def _dispatches(path: Path, process: _Process, records: list[_Dispatch], nodes: dict[int, int]) -> pd.DataFrame:

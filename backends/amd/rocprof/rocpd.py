@@ -13,7 +13,7 @@ from stallwise.backends.amd.rocprof.registers import signs_in
 from stallwise.backends.amd.rocprof.runs import Run, by_process, dispatch_table, gather_counts
 from stallwise.backends.sqlite import Database, open_database
 from stallwise.schemas.counters import Device
-from stallwise.schemas.errors import InputError
+from stallwise.schemas.errors import DamagedError
 
 _NUMBERS = {
     "dispatch": "dispatch_id",
@@ -112,4 +112,4 @@ def read_database(path: Path) -> list[Run]:
         try:
             return _runs(path, database)
         except msgspec.DecodeError as error:
-            raise InputError(f"{path} is damaged ({error}). Copy or capture it again.") from None
+            raise DamagedError(f"{path} is damaged ({error}). Copy or capture it again.") from None

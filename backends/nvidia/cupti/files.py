@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from stallwise.schemas.errors import InputError
+from stallwise.schemas.errors import DamagedError, InputError
 
 FACTS_SUFFIX = ".cupti-facts"
 EVENTS_SUFFIX = ".cupti-events"
@@ -104,7 +104,7 @@ def read_facts(path: Path) -> ProcessFiles:
         process = ProcessFiles(path, facts)
         version = process.last("format")
     except (ValueError, TypeError, IndexError, RecursionError):
-        raise InputError(f"{path} is damaged: a line is not as the collector writes it. {RECORD_AGAIN}") from None
+        raise DamagedError(f"{path} is damaged: a line is not as the collector writes it. {RECORD_AGAIN}") from None
     if len(facts["format"]) > 1:
         raise InputError(f"{path} holds several recordings joined together. {_ONE_RECORDING}")
     if any(facts.values()) and version != FORMAT:

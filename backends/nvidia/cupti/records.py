@@ -23,7 +23,7 @@ from stallwise.backends.nvidia.cupti.tables import ProcessTables, Stacks
 from stallwise.backends.timelines.folders import files_under, listed
 from stallwise.backends.timelines.joining import in_order, profile_of
 from stallwise.schemas.counters import Device
-from stallwise.schemas.errors import InputError
+from stallwise.schemas.errors import DamagedError, InputError
 from stallwise.schemas.profile import Profile
 from stallwise.schemas.timeline import RANGE_COLUMNS, Overhead, Timeline, table_of
 
@@ -163,4 +163,4 @@ def read(path: Path) -> Profile | None:
     try:
         return _profile(path, found)
     except (ValueError, TypeError, LookupError, OverflowError):
-        raise InputError(f"{path} is a damaged recording: its facts do not fit together. {RECORD_AGAIN}") from None
+        raise DamagedError(f"{path} is a damaged recording: its facts do not fit together. {RECORD_AGAIN}") from None

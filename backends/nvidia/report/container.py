@@ -15,7 +15,7 @@ from typing import IO
 
 import pyarrow
 
-from stallwise.schemas.errors import InputError
+from stallwise.schemas.errors import DamagedError, InputError
 
 MAGIC = b"NVR\0"
 MAX_UNPACKED_BYTES = 16 << 30
@@ -150,7 +150,7 @@ class PlainReport:
             self._file.flush()
         except OSError as error:
             _raise_if_of_system(error)
-            raise InputError(
+            raise DamagedError(
                 f"{self.original} is a compressed Nsight Compute report that cannot be unpacked ({error}). "
                 "If it was cut short or damaged, copy it again in full."
             ) from None
@@ -168,7 +168,7 @@ class PlainReport:
                 f"{len(found.processes)} launches). Copy it again in full, or capture it again."
             ) from None
         except ValueError as error:
-            raise InputError(
+            raise DamagedError(
                 f"{self.original} is a damaged Nsight Compute report ({error}). Capture it again."
             ) from None
         return found

@@ -25,7 +25,7 @@ from stallwise.backends.nvidia.launches import (
 from stallwise.backends.nvidia.metrics.counters import only_timed
 from stallwise.backends.nvidia.report.container import PlainReport
 from stallwise.backends.nvidia.report.inline import inline_chains
-from stallwise.schemas.errors import InputError
+from stallwise.schemas.errors import DamagedError, InputError
 from stallwise.schemas.profile import Disassembly, Frame, Profile
 
 _STALL_PREFIX = "smsp__pcsamp_warps_issue_stalled_"
@@ -41,7 +41,7 @@ def _refusing_damage(path: Path) -> Iterator[None]:
     except Exception as error:  # the binding raises whatever its native code threw
         if isinstance(error, MemoryError) or "bad_alloc" in str(error) or getattr(error, "errno", 0) == errno.ENOMEM:
             raise MemoryError from error
-        raise InputError(
+        raise DamagedError(
             f"{path} cannot be read as an Nsight Compute report ({error!s:.200}). If a newer ncu wrote it, upgrade "
             "the ncu-report package; otherwise it is damaged, so capture it again."
         ) from error
@@ -177,7 +177,7 @@ def read_report(path: Path) -> Profile:
         launches = [action.launch(process) for action, process in zip(actions, processes, strict=True)]
         symbols = {launch.kernel: action.symbol() for launch, action in zip(launches, actions, strict=True)}
     if len(actions) < len(blocks.processes):
-        raise InputError(
+        raise DamagedError(
             f"{path} is damaged or incomplete: only {len(actions)} of its {len(blocks.processes)} launches can be "
             "read. Capture it again."
         )

@@ -10,7 +10,7 @@ from pathlib import Path
 import msgspec
 
 from stallwise.backends.gzip_files import GZIP_MAGIC, is_gzip
-from stallwise.schemas.errors import InputError
+from stallwise.schemas.errors import DamagedError, InputError
 
 MAX_TRACE_BYTES = 2 << 30  # once unpacked
 MAX_COMPRESSION = 300  # real traces shrink 10 to 30 times
@@ -168,7 +168,7 @@ def unwrap_args(events: list[Event]) -> bool:
 
 
 def damaged(path: Path, cause: object) -> InputError:
-    return InputError(f"{path} is a damaged trace ({cause}). Export it again, and pass the file unedited.")
+    return DamagedError(f"{path} is a damaged trace ({cause}). Export it again, and pass the file unedited.")
 
 
 def no_gpu_work(path: Path) -> InputError:
