@@ -255,6 +255,7 @@ def _add_caches(counters: Counters, counts: Counts, device: Device, cycles: floa
     counters.shared_conflict_passes = counts.get("SQ_LDS_BANK_CONFLICT", "SQC_LDS_BANK_CONFLICT")
     if cycles and device.units:
         # As on NVIDIA, the figure for L1 is that of the cache or of shared memory, whichever is busier.
+        accesses = counts.get("TCP_TOTAL_CACHE_ACCESSES")
         cache, lds = (
             _plausible_pct(count, cycles * device.units) for count in (accesses, counts.get("SQ_LDS_IDX_ACTIVE"))
         )
