@@ -1,4 +1,4 @@
-"""Kernels whose next step is known: the bundled ones, and public ladders whose authors keep their reports."""
+"""Kernels whose next step is known: the bundled ones, and public ones whose authors keep a report of each version."""
 
 import csv
 import json
@@ -17,7 +17,7 @@ BUNDLED = ("zoo", "pairs", "structure")
 class Case:
     name: str
     report: Path
-    causes: set[str]  # empty for a ladder's last rung
+    causes: set[str]  # empty for a kernel's final version
     speedup: float | None  # of the next step
     best_speedup: float | None  # of any later one
     lines: list[int] = field(default_factory=list)

@@ -1,8 +1,11 @@
-"""Scores the first finding, beside ncu's top rule and its hottest line, on kernels with known faults and fixes."""
+"""Scores the first finding, beside ncu's top rule and its hottest line, on kernels with known faults and fixes.
+
+A missing estimate is a miss, for either tool.
+"""
 
 import argparse
 import tempfile
-from collections import defaultdict
+from collections import Counter, defaultdict
 from pathlib import Path
 
 import ncu_report
@@ -51,62 +54,75 @@ def ncu_advice(case):
         if estimate["type"] == ncu_report.SpeedupType_GLOBAL and estimate["speedup"] > percent:
             best, percent = rule, estimate["speedup"]
     if best is None:
-        return {"at_memory_roof", "at_compute_roof"}, 1.0
+        return {"at_memory_roof", "at_compute_roof"}, None
     title = best["rule_message"]["title"].lower()
     stalls = [causes for stall, causes in STALL_CAUSES.items() if stall in title]
     return RULE_CAUSES.get(best["rule_identifier"], set().union(*stalls)), 100 / max(100 - percent, 0.01)
 
 
-def judge(case, causes, line, gain):
+def rate_estimate(gain, real):
+    if gain is None:
+        return "absent"
+    return "too low" if gain < real / 1.5 else "too high" if gain > real * 1.5 else "within a factor of 1.5"
+
+
+def mark(case, causes, line, gain):
     marks = {"right cause": bool(causes & case.causes)} if case.causes else {}
     if case.lines:
         marks["right line"] = line in case.lines
     if case.speedup:
-        marks["gain within a factor of 1.5"] = case.speedup / 1.5 <= gain <= case.speedup * 1.5
+        marks["gain within a factor of 1.5"] = rate_estimate(gain, case.speedup) == "within a factor of 1.5"
     else:
-        marks["at the limit, promises at most 1.3 times"] = gain <= 1.3
+        marks["final version, estimate of at most 1.3 times"] = gain is not None and gain <= 1.3
     return marks
 
 
-def judge_ours(case, diagnosis):
+def mark_ours(case, diagnosis):
+    """The marks of the first finding, and its estimate."""
     first = next(iter(diagnosis.findings), None)
     cause, line, gain = (first.cause, first.line_number, first.expected_speedup) if first else (None, None, None)
-    marks = judge(case, {cause}, line, gain or 1)
+    marks = mark(case, {cause}, line, gain)
     if case.speedup:
         low, high = (first and first.speedup_range) or (0, 0)
         marks["gain within the range"] = low <= case.speedup <= high
-        marks["bound not beaten by over 10%"] = 1.1 * (diagnosis.max_speedup or 0) >= case.best_speedup
+        marks["bound given, and not beaten by over 10%"] = 1.1 * (diagnosis.max_speedup or 0) >= case.best_speedup
     print(
         f"{' ' if all(marks.values()) else '!'} {case.name}: {cause} line {line}, {gain}x, at most "
         f"{diagnosis.max_speedup}x; truth {sorted(case.causes)} {case.lines} {case.speedup or 1:.2f}x"
     )
-    return marks
+    return marks, gain
 
 
 def score(title, cases):
-    ours, theirs = defaultdict(list), defaultdict(list)
+    """The last two columns cover only the reports that hold ncu's estimates."""
+    ours, ours_beside_ncu, theirs = defaultdict(list), defaultdict(list), defaultdict(list)
+    estimates = Counter()
     for case in cases:
         if (case.speedup or LEAST_REAL_GAIN) < LEAST_REAL_GAIN:
             print(f"  {case.name}: left out, its fix gains {case.speedup}x")
             continue
         subject = case.subject()
-        for label, right in judge_ours(case, diagnose(subject)).items():
+        marks, gain = mark_ours(case, diagnose(subject))
+        for label, right in marks.items():
             ours[label].append(right)
+        if case.speedup:
+            estimates[rate_estimate(gain, case.speedup)] += 1
         if advice := ncu_advice(case):
             hottest = hotspots(subject.code, None)[0].line_number if case.lines else None
-            for label, right in judge(case, advice[0], hottest, advice[1]).items():
+            for label, right in mark(case, advice[0], hottest, advice[1]).items():
                 theirs[label].append(right)
-    print(f"\n{title:44} {'ncu':>9} {'stallwise':>10}")
+                ours_beside_ncu[label].append(marks[label])
+    print(f"\n{title:44} {'stallwise':>11} {'beside ncu':>11} {'ncu':>11}")
     for label in ours:
-        ncu, stallwise = (f"{sum(marks)} of {len(marks)}" if marks else "-" for marks in (theirs[label], ours[label]))
-        print(f"{label:44} {ncu:>9} {stallwise:>10}")
-    print()
+        columns = (ours[label], ours_beside_ncu[label], theirs[label])
+        print(f"{label:44}", *(f"{f'{sum(marks)} of {len(marks)}' if marks else '-':>11}" for marks in columns))
+    print("estimates:", ", ".join(f"{count} {rating}" for rating, count in estimates.most_common()), end="\n\n")
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folders", nargs="*", type=Path, help="Written by record_pairs.py. Default: the bundled sets.")
-    parser.add_argument("--ladders", nargs=2, type=Path, metavar=("TABLE", "CLONES"), help="Public ladders instead.")
+    parser.add_argument("--ladders", nargs=2, type=Path, metavar=("TABLE", "CLONES"), help="Public kernels instead.")
     arguments = parser.parse_args()
     if arguments.ladders:
         return score(arguments.ladders[0].name, ladders(*arguments.ladders))
