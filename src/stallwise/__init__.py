@@ -1,4 +1,4 @@
-"""stallwise tells an agent why a GPU kernel is slow.
+"""stallwise tells an agent why GPU code is slow, from the whole program down to the source line.
 
 Each tool is a function here, with the tool's arguments as keywords: `stallwise.diagnose(command="./app")`.
 """
