@@ -46,6 +46,7 @@ def matrix_units_idle(step: TypicalStep) -> Candidate | None:
         cause="matrix_units_idle",
         fixed=replay.with_durations(products, np.maximum(replay.duration / gain, threshold.TINY_KERNEL_US)),
         place=place,
+        during=step.running(products),
         occurrences=int(products.sum()),
         evidence=_time_evidence(step, products, "fp32 products"),
         mechanism=f"The library's fp32 matrix products take {format_duration(replay.duration[products].sum())} of a "
@@ -81,6 +82,7 @@ def unfused_kernels(step: TypicalStep) -> Candidate | None:
         cause="unfused_kernels",
         fixed=replay.with_durations(members, replay.duration * left).without_calls(replay.calls_of(merged)),
         place=place,
+        during=step.running(members),
         occurrences=int(first.sum()),
         evidence=[*_time_evidence(step, members, "chained kernels"), figure("chains", first.sum(), "chains")],
         mechanism=f"{members.sum():,} elementwise and reduction kernels follow one another, for "
@@ -101,6 +103,7 @@ def layout_copies(step: TypicalStep) -> Candidate | None:
         cause="layout_copies",
         fixed=replay.with_durations(copies, replay.duration * (1 - fit.REMOVABLE_COPY_SHARE)),
         place=place,
+        during=step.running(copies),
         occurrences=int(copies.sum()),
         evidence=_time_evidence(step, copies, "copies on the GPU"),
         mechanism=f"For {format_duration(replay.duration[copies].sum())} of a step the GPU only copies, casts, "
@@ -139,6 +142,7 @@ def double_precision(step: TypicalStep) -> Candidate | None:
         cause="double_precision",
         fixed=replay.with_durations(double, replay.duration / gain),
         place=place,
+        during=step.running(double),
         occurrences=int(double.sum()),
         evidence=_time_evidence(step, double, "float64 kernels"),
         mechanism=f"Kernels on float64 data take {format_duration(replay.duration[double].sum())} of a step. They "

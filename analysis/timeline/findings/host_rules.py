@@ -58,6 +58,7 @@ def launch_overhead(step: TypicalStep) -> Candidate | None:
         cause="launch_overhead",
         fixed=fixed,
         place=place,
+        during=Busy.between(ops["start_ns"] - (dry * 1e3).astype(np.int64), ops["start_ns"]),
         occurrences=count,
         evidence=[
             figure("launches in a step", count, "launches"),
@@ -120,6 +121,7 @@ def host_work(step: TypicalStep) -> Candidate | None:
         cause="host_work",
         fixed=replace(replay.without_calls(loads), work=replay.work * ~long),
         place=place,
+        during=stretches | step.calling(loads) if step.has_calls else stretches - gpu.busy,
         occurrences=int((work > 0).sum()),
         evidence=[figure("host work in a step", work.sum(), "us"), figure("longest stretch", work.max(), "us")],
         mechanism=f"The host spends {format_duration(work.sum())} of a step {doing}, launching nothing, and the GPU "
@@ -155,6 +157,7 @@ def host_sync(step: TypicalStep) -> Candidate | None:
         cause="host_sync",
         fixed=replay.without_calls(waits | reads),
         place=place,
+        during=step.calling(waits),
         occurrences=count,
         evidence=[figure("waits in a step", count, "waits"), figure("values read back", values.sum(), "copies")],
         mechanism=f"The host waits for the GPU {'once' if count == 1 else f'{count:,} times'} a step. Each wait "
@@ -178,6 +181,7 @@ def allocation(step: TypicalStep) -> Candidate | None:
         cause="allocation",
         fixed=replay.without_calls(both),
         place=step.place_of(step.calls["stack"], (replay.own + threshold.TINY_KERNEL_US) * frees),
+        during=step.calling(both),
         occurrences=int(min(frees.sum(), allocations.sum())),
         evidence=[
             figure("allocations in a step", allocations.sum(), "calls"),

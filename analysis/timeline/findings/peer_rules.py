@@ -1,10 +1,12 @@
 """Faults in how ranks, or the GPUs of one process, work together."""
 
 from dataclasses import replace
+from functools import reduce
 
 import numpy as np
 
 from stallwise.analysis.findings.calibration import fit, threshold
+from stallwise.analysis.intervals import Busy
 from stallwise.analysis.timeline.findings.replay import Replay
 from stallwise.analysis.timeline.findings.rule import Candidate, figure, quickest
 from stallwise.analysis.timeline.findings.step import TypicalStep
@@ -30,6 +32,7 @@ def _slow_rank(step: TypicalStep) -> Candidate | None:
         case="slow_rank",
         fixed=replay.with_durations(computing, replay.duration * (1 - more_us / own_us)),
         place=step.place_of(step.ops["stack"], replay.duration * computing),
+        during=step.running(computing),
         occurrences=int(computing.sum()),
         evidence=[
             figure(f"rank {pace.rank}'s computing in a step", own_us, "us"),
@@ -53,7 +56,7 @@ def _communication(step: TypicalStep) -> Candidate | None:
         mechanism = f"For {format_duration(replay.for_peers_us)} of a step the host waits for its peers."
     else:
         mechanism = f"For {format_duration(alone.sum())} of a step the GPU only communicates."
-    pace = step.scope.pace
+    pace, gpu = step.scope.pace, step.scope.gpu
     if in_turn := bool(pace and not on_host and pace.waiting_in_collectives > threshold.MOST):
         assert pace
         fixed = replay.with_durations(collectives, replay.duration * (1 - pace.waiting_in_collectives))
@@ -69,7 +72,8 @@ def _communication(step: TypicalStep) -> Candidate | None:
         case="slow_rank" if in_turn else None,
         fixed=replace(fixed, for_peers_us=replay.for_peers_us * fit.NARROWER_SHARE),
         ideal=replace(replay.without_ops(collectives), for_peers_us=0.0),
-        place=step.place_in(step.scope.gpu.for_peers) if on_host else step.place_of(step.ops["stack"], alone),
+        place=step.place_in(gpu.for_peers) if on_host else step.place_of(step.ops["stack"], alone),
+        during=(step.running(collectives) - gpu.computing) | (gpu.for_peers & Busy.between(*step.window_ns)),
         occurrences=int(collectives.sum()),
         evidence=[
             figure("communication in a step", replay.duration[collectives].sum() + replay.for_peers_us, "us"),
@@ -89,7 +93,8 @@ def imbalance(step: TypicalStep) -> Candidate | None:
     """A GPU that sits in a collective is waiting, so only computing counts."""
     replay, computing = step.replay, ~step.of_family("collective", "upload", "download", "migration")
     ops = step.ops[computing & (step.ops["kind"] != "copy").to_numpy()]
-    times_us = in_use(busy_of(own).length / 1e3 for _, own in ops.groupby("device"))
+    by_device = [busy_of(own) for _, own in ops.groupby("device")]
+    times_us = in_use(each.length / 1e3 for each in by_device)
     if len(times_us) <= 1:
         return None
     any_us, mean_us = busy_of(ops).length / 1e3, float(np.mean(times_us))
@@ -101,6 +106,7 @@ def imbalance(step: TypicalStep) -> Candidate | None:
         fixed=replay.with_durations(computing, replay.duration * left),
         ideal=replay.with_durations(computing, replay.duration * mean_us / any_us),
         place=step.place_of(step.ops["stack"], replay.duration * replay.exposed * computing),
+        during=busy_of(ops) - reduce(Busy.__and__, by_device),
         occurrences=len(times_us),
         evidence=[
             figure("GPUs at work", len(times_us), "GPUs"),

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from stallwise.analysis.intervals import Busy
 from stallwise.analysis.timeline.findings.replay import Replay
 from stallwise.analysis.timeline.findings.step import Place
 from stallwise.schemas.findings import Evidence
@@ -14,6 +15,7 @@ class Candidate:
     fixed: Replay  # the step after the fix
     ideal: Replay | None = None  # with the fault's time gone altogether, where no such fix can do better
     place: Place
+    during: Busy  # the stretches of this step that the fault is about
     occurrences: int  # in a step
     evidence: list[Evidence]
     mechanism: str

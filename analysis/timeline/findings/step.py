@@ -149,6 +149,12 @@ class TypicalStep:
         ]
         return bool(totals[matching].sum() > MOST * totals.sum())
 
+    def running(self, ops: Mask) -> Busy:
+        return Busy.between(self.ops["start_ns"].to_numpy()[ops], self.ops["end_ns"].to_numpy()[ops])
+
+    def calling(self, calls: Mask) -> Busy:
+        return Busy.between(self.calls["start_ns"].to_numpy()[calls], self.calls["end_ns"].to_numpy()[calls])
+
     def before_calls(self, chosen: Mask) -> Busy:
         """The host's own time on its way to some calls."""
         (origin, end), entered = self.window_ns, self.calls["start_ns"].to_numpy()

@@ -67,6 +67,7 @@ def _migrations(step: TypicalStep) -> Candidate | None:
         case="prefetch",
         fixed=fixed,
         place=place,
+        during=step.running(pages),
         occurrences=int(pages.sum()),
         evidence=_copy_evidence(step, pages, "page migrations"),
         mechanism=f"Managed memory moves page by page for {format_duration(faulting)} of a step. A kernel or the host "
@@ -117,6 +118,7 @@ def _copies(step: TypicalStep) -> Candidate | None:
         cause="transfer",
         fixed=fixed,
         place=place,
+        during=step.running(copies),
         occurrences=int((small if fix == "batch_copies" else bulk).sum()),
         evidence=_copy_evidence(step, copies, "copies"),
         mechanism=f"Copies between host and GPU take {format_duration(cost.sum())} of a step. {why}{place.share_note}",
