@@ -1,9 +1,7 @@
 """A reply as text and tables for a person."""
 
-import json
 import os
 import re
-import shlex
 from pathlib import PurePosixPath
 from typing import Any
 
@@ -12,8 +10,12 @@ from rich.console import Console, RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from stallwise.profiles.plots import PLOTS_URI
 from stallwise.schemas.plain_text import harmless
 from stallwise.schemas.reply import Next, Page, Reply
+from stallwise.server.commands.flag_names import message_with_flags
+from stallwise.server.commands.syntax import Syntax
+from stallwise.tools.catalog import TOOLS
 
 GAP = 2
 MIN_TEXT_WIDTH = 24
@@ -201,36 +203,31 @@ def _print_rows(console: Console, rows: list[Record], indent: int) -> None:
             _print(console, _table(brief, console.width - indent - GAP), indent + GAP)
 
 
-def _quoted(word: str) -> str:
-    """For a shell. What cannot be printed is given as bytes in `$'...'`, which bash, zsh and ksh read."""
-    if word.isprintable():
-        return shlex.quote(word)
-    shown = (chr(byte) if 32 <= byte < 127 and byte not in b"\\'!" else f"\\{byte:03o}" for byte in os.fsencode(word))
-    return f"$'{''.join(shown)}'"
+def _print_step(console: Console, step: Next) -> None:
+    syntax, arguments = Syntax(TOOLS[str(step.tool)]), step.arguments or {}
+    _print(console, _text(message_with_flags(step.why, syntax, arguments), "dim"), GAP)
+    console.print(_text(" " * 2 * GAP + syntax.written(arguments)), soft_wrap=True)  # unbroken, to be pasted
 
 
-def _as_command(step: Next) -> str:
-    words = ["stallwise", str(step.tool).replace("_", "-")]
-    for name, value in (step.arguments or {}).items():
-        flag = "--" + name.replace("_", "-")
-        if name in ("command", "launcher") and isinstance(value, list):
-            value = shlex.join(map(str, value))
-        words += [flag] if value is True else [flag, value if isinstance(value, str) else json.dumps(value)]
-    return " ".join(map(_quoted, words))
+def _print_fields(console: Console, reply: Reply) -> None:
+    _print(console, _text(reply.summary, "bold"), 0)
+    fields = {name: value for name, value in reply.model_dump(mode="json").items() if name not in _IN_THE_FRAME}
+    _print_record(console, {"profile_id": reply.profile_id, "kernel": reply.kernel, **fields}, 0)
 
 
 def print_reply(reply: Reply) -> None:
     console = Console(highlight=False)
     if not console.is_terminal and "COLUMNS" not in os.environ:
         console.width = PIPED_WIDTH
-    _print(console, _text(reply.summary, "bold"), 0)
-    fields = {name: value for name, value in reply.model_dump(mode="json").items() if name not in _IN_THE_FRAME}
-    _print_record(console, {"profile_id": reply.profile_id, "kernel": reply.kernel, **fields}, 0)
+    if text := getattr(reply, "text", None):  # a page, which has its own layout
+        print(text.rstrip("\n"))
+    else:
+        _print_fields(console, reply)
     for warning in reply.warnings:
         console.print()
         _print(console, _text(f"warning: {warning}", "yellow"), 0)
-    if steps := [step for step in reply.next if step.tool]:  # skill pages are for MCP clients
+    # A picture is for clients that can show one. Here `plot_file` names it.
+    if steps := [step for step in reply.next if step.tool and not (step.read or "").startswith(PLOTS_URI)]:
         _print_title(console, "next", 0)
     for step in steps:
-        _print(console, _text(step.why, "dim"), GAP)
-        console.print(_text(" " * 2 * GAP + _as_command(step)), soft_wrap=True)  # unbroken, to be pasted
+        _print_step(console, step)

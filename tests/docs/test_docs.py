@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from stallwise.server.cli import _parser
+from stallwise.server.cli import parse
 from stallwise.server.reference import reference
 
 ROOT = Path(__file__).parents[2]
@@ -48,7 +48,7 @@ def test_the_commands_shown_are_accepted():
     assert commands
     for command in commands:
         words = shlex.split(command, comments=True)
-        assert _parser(words[0]).parse_args(words).run
+        assert parse(words).run
 
 
 def test_client_settings_can_be_pasted():

@@ -80,7 +80,7 @@ def test_progress_goes_to_standard_error(tmp_path):
     ("words", "code", "said"),
     [
         (["--profile", "absent"], 1, "does not exist"),
-        (["--profile", REPORT, "--top-n", "many"], 1, "top_n"),
+        (["--profile", REPORT, "--top-n", "many"], 2, "--top-n"),
         (["--profile", REPORT, "--nonsense"], 2, "--nonsense"),
     ],
 )

@@ -15,7 +15,8 @@ from stallwise.hosts.local import Host
 from stallwise.profiles.store import Store
 from stallwise.schemas.benchmark import PythonEntry, Trial, Trials
 from stallwise.schemas.errors import CaptureError, InputError
-from stallwise.server.cli import GATE_FAILED, main
+from stallwise.server.cli import main
+from stallwise.server.commands.tool import GATE_FAILED
 from stallwise.tools.benchmark import MAX_CANDIDATES, BenchmarkArguments
 from stallwise.tools.benchmark.entries import Entries, read_entries
 from stallwise.tools.benchmark.reply import reply_for

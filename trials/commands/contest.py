@@ -64,9 +64,11 @@ class _Contest:
         self.notes: list[str] = []
         self.expected = Expected(tolerance)
         self._confirming_s = 0.0
+        self._runs = 0
 
     def _execute(self, argv: list[str], name: str, timed_by: TimedBy) -> _Measured:
-        self.runner.host.progress(f"Running {name}")
+        self._runs += 1
+        self.runner.host.progress(f"Run {self._runs}: {name}")
         if timed_by == "step" and self.gpu:
             overruns = (host := self.runner.host).overruns
             with suppress(StallwiseError):  # the plain run shows whether the command is at fault

@@ -15,6 +15,7 @@ from stallwise.hosts.local import split_command
 from stallwise.profiles.store import Store
 from stallwise.schemas.errors import InputError
 from stallwise.schemas.plain_text import harmless
+from stallwise.server.commands.progress import showing_progress
 from stallwise.server.commands.selftest.checks import run_checks
 from stallwise.server.commands.selftest.evidence import files_in
 from stallwise.server.commands.selftest.privacy import Scrubber
@@ -82,10 +83,11 @@ def selftest(options: argparse.Namespace) -> bool:
     run = RunArguments(gpu=options.gpu, timeout_s=options.timeout_s, launcher=launcher or "")  # type: ignore[call-arg]
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     # A draft is removed even if we are killed, and a launcher's remote side sees it.
-    with store.draft() as draft:
+    with store.draft() as draft, showing_progress("Starting") as progress:
         (draft / "store").mkdir()
         (draft / "store" / "locks").symlink_to(store.subfolder("locks"))  # to take turns with the user's captures
-        session = Session(Store(draft / "store"), run, (lambda check: None) if options.json else _print_check)
+        report = (lambda check: None) if options.json else _print_check
+        session = Session(Store(draft / "store"), run, report, progress)
         session.versions, finished = _versions(), False
         try:
             run_checks(session)

@@ -32,6 +32,7 @@ class Session:
     store: Store
     run: RunArguments
     report: Callable[[Check], None]
+    progress: Callable[[str], None]
     detection: Detection = field(default_factory=Detection)
     versions: dict[str, str] = field(default_factory=dict)
     checks: list[Check] = field(default_factory=list)
@@ -50,7 +51,8 @@ class Session:
         record: dict[str, Any] = {"path": self._path, "tool": tool}
         self.calls.append(record)
         try:
-            reply = shared_pool().run(prepare(TOOLS[tool], arguments, Policy(), self.store), lambda message: None)
+            task = prepare(TOOLS[tool], arguments, Policy(), self.store)
+            reply = shared_pool().run(task, lambda stage: self.progress(f"Checking {self._path}: {stage}"))
         except StallwiseError as error:
             record["error"] = str(error)
             raise
@@ -74,6 +76,7 @@ class Session:
     def path(self, name: str) -> Iterator[None]:
         """Whatever goes wrong inside costs only this path."""
         self._path, self._warnings, started = name, [], time.monotonic()
+        self.progress(f"Checking {name}")
         try:
             yield
         except StallwiseError as error:
