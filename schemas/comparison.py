@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from stallwise.schemas.reply import Reply, Row, omit_if_empty
+from stallwise.schemas.reply import Page, Reply, Row, omit_if_empty
 
 Verdict = Literal["faster", "slower", "same", "unknown"]
 
@@ -83,6 +83,8 @@ class CompareReply(Reply):
     """For thread traces: each wave's cycles before and after."""
     other_kernels: list[KernelChange] | None = omit_if_empty()
     """Other kernels whose time moved."""
+    page: Page | None = omit_if_empty()
+    """The part of `lines` and `other_kernels` that is shown; its total is that of the longer list."""
     resolved: list[str] = []
     """Causes that are gone."""
     remaining: list[str] = []

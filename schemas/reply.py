@@ -1,7 +1,7 @@
 """What all replies share."""
 
 import math
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, JsonValue
 
@@ -43,7 +43,11 @@ class Next(Row):
     arguments: dict[str, JsonValue] | None = omit_if_empty()
     """Its arguments."""
     read: str | None = omit_if_empty()
-    """The URI of a resource to read."""
+    """The address of a page to read, as an MCP resource or through the call above."""
+
+    @classmethod
+    def reading(cls, why: str, address: str) -> Self:
+        return cls(why=why, tool="read_guide", arguments={"topic": address}, read=address)
 
 
 class Reply(Row):

@@ -29,9 +29,12 @@ def shared_pool() -> Pool:
 
 
 def call(name: str, arguments: Mapping[str, Any], progress: Callable[[str], None] = lambda message: None) -> Reply:
-    task = prepare(TOOLS[name], arguments, Policy(), Store.from_environment())
+    task = prepare(TOOLS[name], arguments, Policy.from_environment(), Store.from_environment())
     if isinstance(task.arguments, WaitArguments):
         return recall(task.store, task.arguments.job_id, task.arguments.cancel)
+    if not TOOLS[name].needs_worker:
+        reply: Reply = TOOLS[name].answer(task.arguments, task.store)
+        return reply
     if task.arguments.starts_program:
         task.store.clean_up()
     return shared_pool().run(task, progress)

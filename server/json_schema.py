@@ -1,5 +1,6 @@
 """Lean JSON schemas: a model reads every character of the tool list."""
 
+from collections.abc import Collection
 from typing import Any
 
 from pydantic import BaseModel
@@ -45,6 +46,17 @@ def input_schema(model: type[BaseModel]) -> dict[str, Any]:
             about.pop(key, None)
         if not about.get("default"):
             about.pop("default", None)
+    return schema
+
+
+def listed_schema(model: type[BaseModel], left_out: Collection[str]) -> dict[str, Any]:
+    """For the tool list. A strict client accepts no map, so a map is listed as its other form, a list of NAME=VALUE."""
+    schema = input_schema(model)
+    schema["properties"] = {name: about for name, about in schema["properties"].items() if name not in left_out}
+    for name, about in schema["properties"].items():
+        if about.get("type") == "object":
+            description = f"{about['description'].removesuffix('.')}, as NAME=VALUE."
+            schema["properties"][name] = {"description": description, "items": {"type": "string"}, "type": "array"}
     return schema
 
 

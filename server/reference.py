@@ -26,7 +26,9 @@ _INTRODUCTION = """\
 
 Each tool is also a command (`stallwise list-kernels --top-n 3`, with `--json` for the reply itself) and a Python
 function (`stallwise.list_kernels(top_n=3)`). An unknown argument is refused. In a reply, units are in the field names,
-and a field that is null or absent was not collected."""
+and a field that is null or absent was not collected. An empty argument (`""`, `[]` or `{}`) counts as absent, except
+that an empty `launcher` sets the [default launcher](launchers.md) aside. A map may also be given as a list of
+`NAME=VALUE`, which is how the MCP tool list shows it."""
 
 
 def _type(schema: Schema) -> str:
@@ -97,6 +99,8 @@ def _tool(tool: AnyTool, shared: Schema) -> list[str]:
     parts = [f"## {tool.name}", tool.description]
     if common := [f"`{name}`" for name in schema["properties"] if name not in own]:
         parts.append(f"[Shared arguments](#shared-arguments): {', '.join(common)}.")
+    if rare := [f"`{name}`" for name in own if name in tool.arguments.unlisted]:
+        parts.append(f"The MCP tool list leaves out {', '.join(rare)}.")
     if own:
         parts.append(_arguments(own, schema.get("required", ())))
     return [*parts, _fields(tool.reply, Reply.model_fields)]
@@ -105,7 +109,13 @@ def _tool(tool: AnyTool, shared: Schema) -> list[str]:
 def reference() -> str:
     shared = input_schema(ListArguments)["properties"]
     parts = [_INTRODUCTION, ", ".join(f"[{name}](#{name})" for name in TOOLS)]
-    parts += ["## Shared arguments", "Give exactly one of `command`, `profile` and `function`.", _arguments(shared)]
+    rare = ", ".join(f"`{name}`" for name in shared if name in ListArguments.unlisted)
+    rules = (
+        "Give exactly one of `command`, `profile` and `function`. `cwd` is also where source files are looked for. "
+        "To keep the MCP tool list short, it shows these only "
+        f"on `profile_application` and `analyze_timeline`, though the other tools take them too: {rare}."
+    )
+    parts += ["## Shared arguments", rules, _arguments(shared)]
     parts += ["## In every reply", _fields(Reply)]
     for tool in TOOLS.values():
         parts += _tool(tool, shared)

@@ -1,4 +1,4 @@
-"""The skills on disk, and their copies for clients that read no MCP resources."""
+"""Copies of the skills, for clients that read them from disk."""
 
 import hashlib
 from pathlib import Path
@@ -6,11 +6,10 @@ from typing import Literal
 
 from pydantic import TypeAdapter, ValidationError
 
-from stallwise import skills
 from stallwise.hosts.disk import write_atomically
 from stallwise.schemas.errors import InputError
+from stallwise.tools.read_guide.pages import SKILLS
 
-SKILLS = Path(skills.__file__).resolve().parent
 RECEIPT = ".stallwise-skills.json"  # a digest of each file as installed, which tells an old copy from an edited one
 
 Outcome = Literal["written", "unchanged", "kept"]

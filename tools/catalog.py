@@ -11,6 +11,7 @@ from stallwise.tools import (
     list_kernels,
     pc_sampling,
     profile_application,
+    read_guide,
     roofline,
     wait_for_job,
     write_report,
@@ -30,6 +31,7 @@ _ALL: tuple[AnyTool, ...] = (
     benchmark.TOOL,
     compare_profiles.TOOL,
     write_report.TOOL,
+    read_guide.TOOL,
     wait_for_job.TOOL,
 )
 TOOLS = {tool.name: tool for tool in _ALL}

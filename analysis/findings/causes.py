@@ -26,9 +26,9 @@ class Cause:
     caution: str = ""  # follows the advice
 
     @property
-    def page(self) -> str:
-        """The skill page that has a section of its name."""
-        return _PAGES[self.level]
+    def guide(self) -> str:
+        """The address of its section in the skills."""
+        return f"{_PAGES[self.level]}#{self.name}"
 
     def fix(self, framework: Framework, case: str | None = None) -> str:
         """A case that this framework has no words for, and the runtime neither, gets the usual advice."""

@@ -3,15 +3,16 @@
 import argparse
 import gc
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from stallwise.profiles.store import Store
 from stallwise.schemas.errors import InputError
-from stallwise.server.runtime.calls import Policy
+from stallwise.server.runtime.calls import REPLY_WITHIN_S, Policy
 from stallwise.tools.catalog import TOOLS
 
 HTTP_HOST = "127.0.0.1"
 HTTP_PORT = 8765
+ALWAYS_SERVED = ("read_guide", "wait_for_job")
 
 
 @contextmanager
@@ -29,12 +30,14 @@ def run(options: argparse.Namespace) -> int:
     with _uncollected():
         import anyio
 
-        from stallwise.server.mcp.server import Server, listed_tool, serve_stdio
+        from stallwise.server.mcp.listing import listed_tools
+        from stallwise.server.mcp.server import Server, serve_stdio
         from stallwise.server.runtime.pool import Pool
 
-        for name in TOOLS:
-            listed_tool(name, options.read_only)
-    server = Server(Pool(), Store.from_environment(), Policy(options.read_only, options.launcher))
+        launcher = options.launcher or Policy.from_environment().launcher
+        policy = Policy(options.read_only, launcher, options.tools)
+        server = Server(Pool(), Store.from_environment(), policy, options.reply_within)
+        listed_tools(server.policy)
     if options.http:
         from stallwise.server.mcp.http import serve_http
 
@@ -46,7 +49,37 @@ def run(options: argparse.Namespace) -> int:
     return 0
 
 
+def _tools(text: str) -> tuple[str, ...]:
+    names = set(text.replace("-", "_").replace(",", " ").split())
+    if (unknown := sorted(names - TOOLS.keys())) or not names:
+        told = f"there is no tool {', '.join(unknown)}" if unknown else "no tool is named"
+        raise argparse.ArgumentTypeError(f"{told}; choose from {', '.join(TOOLS)}")
+    return tuple(name for name in TOOLS if name in names or name in ALWAYS_SERVED)
+
+
+def _seconds(text: str) -> float:
+    with suppress(ValueError):
+        if (seconds := float(text)) > 0:
+            return seconds
+    raise argparse.ArgumentTypeError(f"give a number of seconds above 0, not {text!r}")
+
+
 def add_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--tools",
+        type=_tools,
+        default=tuple(TOOLS),
+        metavar="NAME,NAME",
+        help=f"Serve only these tools, and {' and '.join(ALWAYS_SERVED)}, which replies point to.",
+    )
+    parser.add_argument(
+        "--reply-within",
+        type=_seconds,
+        default=REPLY_WITHIN_S,
+        metavar="SECONDS",
+        help="A call that takes longer replies with a job id, and goes on. Keep it below the client's timeout. "
+        f"Default: {REPLY_WITHIN_S:g}.",
+    )
     parser.add_argument("--read-only", action="store_true", help="Open captures; start no program, write no report.")
     parser.add_argument("--launcher", help="The launcher of calls that name none, such as 'srun --gpus=1'.")
     parser.add_argument(

@@ -13,6 +13,11 @@ from stallwise.schemas.jobs import JobReply
 from stallwise.schemas.reply import Next
 
 MAX_JOB_RECORDS = 1000
+_ENDED_WITH_SERVER = (
+    "was cancelled because its server ended before it was done, so make the call again. If this recurs, your client "
+    "starts a new server for each call: have it keep one session open, or start the server with "
+    "`--reply-within 3600`, so that it replies only when the work is done."
+)
 _JOB_ID = re.compile(r"j-[0-9a-f]{12}")
 
 
@@ -108,5 +113,5 @@ def recall(store: Store, job_id: str, cancel: bool = False) -> JobReply:
     if record.reply is None:
         store.clean_up()
         kept = record.capture_id if record.capture_id and store.holds(record.capture_id) else None
-        return cancelled(job_id, f"{record.tool} was cancelled when its server ended. Make the call again.", kept)
+        return cancelled(job_id, f"{record.tool} {_ENDED_WITH_SERVER}", kept)
     return record.reply.model_copy(update={"image_png": record.image_png})

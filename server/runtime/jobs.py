@@ -30,7 +30,6 @@ from stallwise.server.runtime.job_records import (
 from stallwise.server.runtime.pool import MAX_IDLE_WORKERS, Pool
 from stallwise.server.runtime.task import Task
 
-REPLY_WITHIN_S = 45.0  # many clients give up after 60 s
 PROGRESS_EVERY_S = 1.0
 MAX_JOBS = 256
 PARALLEL_CAPTURES = 16  # each waits for its own GPU or scheduler
@@ -150,7 +149,9 @@ class Jobs:
             job.ended.set()
             self._running.remove(job)
             with job.while_running:
-                if job.id in self._handed_out and keep(self._store, job.id, job.as_record()):
+                # One that ends with this server keeps its first record, which tells a later server so.
+                has_outcome = job.outcome is not None or job.scope.cancel_called
+                if job.id in self._handed_out and has_outcome and keep(self._store, job.id, job.as_record()):
                     del self._handed_out[job.id]
 
     def _hand_out(self, job: Job) -> None:
@@ -196,7 +197,7 @@ class Jobs:
 
 
 @asynccontextmanager
-async def open_jobs(pool: Pool, store: Store, reply_within_s: float = REPLY_WITHIN_S) -> AsyncIterator[Jobs]:
+async def open_jobs(pool: Pool, store: Store, reply_within_s: float) -> AsyncIterator[Jobs]:
     """Leaving this ends every job, and every process that one started."""
     async with anyio.create_task_group() as group:
         group.start_soon(run_sync, store.clean_up)

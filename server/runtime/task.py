@@ -4,6 +4,7 @@ import os
 from dataclasses import dataclass, field
 
 from stallwise.profiles.store import Store
+from stallwise.tools.catalog import TOOLS
 from stallwise.tools.common.arguments import Arguments
 
 
@@ -19,6 +20,7 @@ class Task:
     tool: str
     arguments: Arguments
     store: Store
+    served: tuple[str, ...] = tuple(TOOLS)  # the tools that `next` may name
     environ: dict[str, str] = field(default_factory=lambda: dict(os.environ), repr=False)
     cwd: str = field(default_factory=_working_folder)
 

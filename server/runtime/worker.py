@@ -32,7 +32,7 @@ def _answer(task: Task, workspace: Workspace, warnings: list[str]) -> Reply:
                 running.enter_context(leftovers.accounted_for(task.store.subfolder("runs"), warnings))
         running.callback(lambda: processes.end_own_descendants(*workspace.interpreters.pids))
         reply: Reply = TOOLS[task.tool].answer(task.arguments, workspace)
-    return finished(reply, task.store, warnings, bounded=not getattr(task.arguments, "top_n", None))
+    return finished(reply, task, warnings)
 
 
 def perform(

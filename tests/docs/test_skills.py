@@ -12,8 +12,9 @@ from stallwise.backends.nvidia.metrics.stalls import STALL_KINDS as NVIDIA_STALL
 from stallwise.server.cli import main
 from stallwise.server.json_schema import input_schema, output_schema
 from stallwise.server.runtime.calls import check_arguments
-from stallwise.server.skill_files import RECEIPT, SKILLS, install
+from stallwise.server.skill_files import RECEIPT, install
 from stallwise.tools.catalog import TOOLS
+from stallwise.tools.read_guide.pages import SKILLS
 
 PAGES = {path.relative_to(SKILLS).as_posix(): path.read_text() for path in sorted(SKILLS.rglob("*.md"))}
 INSTRUCTION = re.compile(r"(s|v|ds|global|scratch)_\w+|(vm|lgkm|load|store|ds|km)cnt")
@@ -68,11 +69,11 @@ def test_every_uri_in_the_source_is_a_page():
     assert named - PAGES.keys() == set()
 
 
-@pytest.mark.parametrize("page", sorted({cause.page for cause in CAUSES.values()}))
+@pytest.mark.parametrize("page", sorted({cause.guide.partition("#")[0] for cause in CAUSES.values()}))
 def test_every_cause_has_a_before_and_after(page):
     parts = re.split(r"^## (\w+)\n", PAGES[page.removeprefix("skill://")], flags=re.M)
     sections = dict(zip(parts[1::2], parts[2::2], strict=True))
-    assert sections.keys() == {cause.name for cause in CAUSES.values() if cause.page == page}
+    assert sections.keys() == {cause.name for cause in CAUSES.values() if cause.guide.startswith(f"{page}#")}
     for text in sections.values():
         assert re.search(r"(//|#) before.*(//|#) after", text, re.S)
 

@@ -10,10 +10,10 @@ from mcp.shared.exceptions import MCPError
 from support.clients import STALLWISE, ask, in_process, over_stdio, refusal
 
 from stallwise.profiles.store import Manifest, Store
-from stallwise.server.mcp import resources
+from stallwise.tools.read_guide.stored import LOG_BYTES
 
 CAPTURE = Path(__file__).parents[2] / "examples/transpose_slow.ncu-rep"
-MAX_TOOL_LIST_CHARACTERS = 27_000
+MAX_TOOL_LIST_CHARACTERS = 16_000  # of 18,000, which leaves room for one more tool that runs a program
 
 
 async def read(client, uri):
@@ -82,7 +82,7 @@ async def test_a_failed_capture_shows_both_ends_of_its_log_and_no_command_line()
     assert json.loads(details)["program"] == "app"
     assert "hunter2" not in shown and "gpu-box" not in shown
     assert "first" in log and log.endswith("last") and "bytes left out" in log
-    assert len(log) < resources.LOG_BYTES + 100
+    assert len(log) < LOG_BYTES + 100
 
 
 async def test_the_index_is_bounded_and_passes_over_a_damaged_profile():

@@ -2,7 +2,7 @@ from stallwise.analysis.code.hotspots import Hotspots
 from stallwise.schemas.hotspots import HotspotsReply
 from stallwise.schemas.reply import Next
 from stallwise.tools.analyze_instruction_hotspots import NAME, HotspotArguments
-from stallwise.tools.common.wording import about_hotspot, about_kernel, code_caveats, more_rows
+from stallwise.tools.common.wording import about_hotspot, about_kernel, code_caveats
 from stallwise.tools.common.workspace import Workspace
 
 DEFAULT_LINES = 8
@@ -38,8 +38,7 @@ def answer(arguments: HotspotArguments, workspace: Workspace) -> HotspotsReply:
             warnings=warnings,
             next=[
                 opened.call("diagnose", "The cause and the fix", **same),
-                *more_rows(opened, NAME, page, listing=arguments.listing or None, **same),
-                Next(why="How to read hotspots", read="skill://source-line-profiling/SKILL.md"),
+                Next.reading("How to read hotspots", "skill://source-line-profiling/SKILL.md"),
             ],
         )
         if arguments.listing:
@@ -50,4 +49,6 @@ def answer(arguments: HotspotArguments, workspace: Workspace) -> HotspotsReply:
         return reply
 
     default = DEFAULT_LISTING_ROWS if arguments.listing else DEFAULT_LINES
-    return opened.fit(build, arguments.top_lines or arguments.top_n, default)
+    view = arguments.model_dump(include={"listing", "top_instructions_per_line"}, exclude_defaults=True)
+    again = opened.call(NAME, "More rows", **same, **view)
+    return opened.fit(build, arguments, default, again)

@@ -10,6 +10,8 @@ from stallwise.tools.common.definition import RUNS_PROGRAM, Tool
 
 
 class TimelineArguments(ListArguments):
+    unlisted = frozenset()
+
     scope: Literal["steady", "all"] = Field("steady", description="The repeating steps without warm-up, or everything.")
     plot: bool = Field(False, description="Also return a picture of one step.")
 
@@ -17,9 +19,10 @@ class TimelineArguments(ListArguments):
 TOOL = Tool(
     name="analyze_timeline",
     title="Where a program's wall time goes",
-    description="Use when a model or a whole program is slow. Splits a step into host, transfer, communication and GPU "
-    "time, and names the causes with the user's line and the gain. One run at nearly full speed; also opens "
-    "torch.profiler, nsys, JAX and rocprofv3 traces.",
+    description="Use to see where a training or inference step's wall time goes, or why GPU utilization is low. Splits "
+    "it into CPU work and data loading, copies, NCCL communication and GPU time, by phase and by Python line, with "
+    "causes and gains. Runs the program once, or opens a PyTorch profiler, Nsight Systems (nsys), JAX or rocprofv3 "
+    "trace.",
     arguments=TimelineArguments,
     reply=TimelineReply,
     annotations=RUNS_PROGRAM,

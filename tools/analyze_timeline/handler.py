@@ -17,13 +17,12 @@ from stallwise.tools.common.program_wording import (
     after_program_finding,
     other_work,
 )
-from stallwise.tools.common.wording import more_rows
 from stallwise.tools.common.workspace import Workspace
 
 DEFAULT_ROWS = 8
 FINDINGS_SHOWN = 4
 MUCH_PCT = 20  # of a recording
-GUIDE = Next(why="How to read a timeline", read="skill://slow-model/SKILL.md")
+GUIDE = Next.reading("How to read a timeline", "skill://slow-model/SKILL.md")
 
 
 def _no_timeline(opened: Opened) -> TimelineReply:
@@ -93,10 +92,11 @@ def answer(arguments: TimelineArguments, workspace: Workspace) -> TimelineReply:
             page=page,
             not_assessed=diagnosis.not_assessed,
             warnings=[f"Smaller findings were left out: {left_out}. Pass top_n to see them."] if left_out else [],
-            next=[*steps, *more_rows(opened, "analyze_timeline", page, scope=arguments.scope), GUIDE],
+            next=[*steps, GUIDE],
         )
 
-    reply = opened.fit(build, arguments.top_n, DEFAULT_ROWS)
+    again = opened.call("analyze_timeline", "More rows", scope=arguments.scope)
+    reply = opened.fit(build, arguments, DEFAULT_ROWS, again)
     if arguments.plot:
         from stallwise.reports.timeline_plot import draw_step
 

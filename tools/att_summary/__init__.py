@@ -8,6 +8,9 @@ from stallwise.tools.common.definition import RUNS_PROGRAM, Tool
 
 
 class TraceArguments(ListArguments):
+    unlisted = ListArguments.unlisted - {"launch"} | {"target_cu", "shader_engine_mask", "activity", "simd_select"}
+    unlisted |= {"buffer_size_bytes", "iteration_range", "consecutive_kernels"}
+
     view: ViewName = Field("summary", description="Start with summary; its `next` names the views to follow.")
     target_cu: TargetCu = None
     shader_engine_mask: ShaderEngineMask = None
@@ -21,13 +24,8 @@ class TraceArguments(ListArguments):
 TOOL = Tool(
     name="att_summary",
     title="Read an AMD thread trace",
-    description=(
-        "Use on AMD to see where traced waves spent their cycles (rocprofv3 --att); on NVIDIA use pc_sampling. Views: "
-        "summary (kinds of wave time), pipes (stall by class, ceiling check), lifetime (why some waves live longer), "
-        "occupancy (resident waves and their limit), lines and hotspots (cost that other work did not hide), "
-        "stats (plain sums per dispatch), barriers (which wave the others wait for). "
-        "One compute unit per engine is traced, so cycles are not kernel time."
-    ),
+    description="Use to read an AMD thread trace (ATT, rocprofv3 --att): where the wavefronts of one compute unit "
+    "spent their cycles, by kind of wait, pipe, line or barrier. These cycles are not the kernel's time.",
     arguments=TraceArguments,
     reply=TraceReply,
     annotations=RUNS_PROGRAM,

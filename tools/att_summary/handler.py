@@ -22,10 +22,10 @@ from stallwise.tools.common.workspace import Workspace
 
 DEFAULT_ROWS = 10
 
-_LATENCY = Next(why="What waits and few waves mean, and what helps", read="skill://thread-trace/references/latency.md")
-_COMPUTE = Next(why="What stall and issue time mean, and what helps", read="skill://thread-trace/references/compute.md")
-_BARRIERS = Next(why="Why waves wait for each other", read="skill://thread-trace/references/synchronization.md")
-_OVERVIEW = Next(why="How to read each kind of wave time", read="skill://thread-trace/SKILL.md")
+_LATENCY = Next.reading("What waits and few waves mean, and what helps", "skill://thread-trace/references/latency.md")
+_COMPUTE = Next.reading("What stall and issue time mean, and what helps", "skill://thread-trace/references/compute.md")
+_BARRIERS = Next.reading("Why waves wait for each other", "skill://thread-trace/references/synchronization.md")
+_OVERVIEW = Next.reading("How to read each kind of wave time", "skill://thread-trace/SKILL.md")
 # For each kind of time: the page that explains it, and the view that looks closer.
 _FOLLOW: dict[WavePart, tuple[Next, ViewName]] = {
     "wait": (_LATENCY, "occupancy"),
@@ -155,7 +155,8 @@ def reply_with_view(opened: Opened, arguments: TraceArguments) -> TraceReply:
             **_table(view, arguments.offset, count),
         )
 
-    return opened.fit(build, arguments.top_n, DEFAULT_ROWS)
+    again = opened.call("att_summary", "More rows", view=arguments.view, **arguments.selection)
+    return opened.fit(build, arguments, DEFAULT_ROWS, again)
 
 
 def answer(arguments: TraceArguments, workspace: Workspace) -> TraceReply:

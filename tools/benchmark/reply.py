@@ -152,7 +152,7 @@ def reply_for(
         warnings=[*dict.fromkeys(about_files), *_warnings(results, trials, judgements)],
         next=[
             _profile_call(arguments, entries, best, cwd),
-            Next(why="What to try next, and when to stop", read=LOOP_PAGE),
+            Next.reading("What to try next, and when to stop", LOOP_PAGE),
         ],
     )
     return within_budget(reply)

@@ -1,10 +1,11 @@
 """The arguments that tools share."""
 
-from typing import Annotated, Self
+from typing import Annotated, Any, ClassVar, Self
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, PrivateAttr, model_validator
 
 from stallwise.schemas.window import Window
+from stallwise.tools.common.budget import REPLY_BUDGET
 
 MAX_ROWS = 1000
 MAX_LAUNCH_COUNT = 1_000_000
@@ -12,14 +13,23 @@ DEFAULT_TIMEOUT_S = 600.0
 DEFAULT_PYTHON = "python3"
 TAKES_PATH = "takes a path"  # marks a text for which the Python API also takes an os.PathLike
 
+
+def _as_map(value: object) -> object:
+    if not isinstance(value, list):
+        return value
+    if not all(isinstance(entry, str) and "=" in entry for entry in value):
+        raise ValueError("write each entry as NAME=VALUE")
+    return dict(entry.split("=", 1) for entry in value)
+
+
+OR_PAIRS = BeforeValidator(_as_map)  # marks a map that may also be a list of NAME=VALUE
 PathText = Annotated[str, TAKES_PATH]
 OptionalPath = Annotated[str | None, TAKES_PATH]
-TopN = Annotated[int | None, Field(ge=1, le=MAX_ROWS, description="Rows to return. Default: what fits in 8 KB.")]
-Offset = Annotated[int, Field(ge=0, description="Rows to skip.")]
+RowCount = Annotated[int, Field(ge=1), AfterValidator(lambda rows: min(rows, MAX_ROWS))]
 Launcher = Annotated[
     str | list[str] | None, Field(description="Prefix that reaches the GPU, e.g. 'srun --gpus=1', 'docker exec box'.")
 ]
-Inputs = Annotated[str | None, Field(description="file.py:name that returns the function's arguments.")]
+Inputs = Annotated[str | None, Field(description="A function that makes the arguments, as file.py:name.")]
 Python = Annotated[str | None, TAKES_PATH, Field(description="The interpreter that has your packages.")]
 # The collector checks these against the GPU, before it runs the program.
 TargetCu = Annotated[int | None, Field(description="AMD: the CU to trace, 0-15.")]
@@ -29,6 +39,17 @@ Activity = Annotated[int | None, Field(description="AMD CDNA: activity counter p
 
 class Arguments(BaseModel):
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False, defer_build=True)
+
+    unlisted: ClassVar[frozenset[str]] = frozenset()  # taken, but left out of the tool list that a model reads
+    _reply_ceiling: int | None = PrivateAttr(None)
+
+    def limit_reply(self, ceiling: int | None) -> None:
+        self._reply_ceiling = ceiling
+
+    @property
+    def reply_budget(self) -> int | None:
+        """In bytes. None is no limit."""
+        return REPLY_BUDGET
 
     @property
     def starts_program(self) -> bool:
@@ -45,11 +66,24 @@ class Arguments(BaseModel):
         return DEFAULT_TIMEOUT_S
 
 
+class Rows(Arguments):
+    """The part of a list to return."""
+
+    top_n: RowCount | None = Field(None, description="Rows to return.")
+    offset: int = Field(0, ge=0, description="Rows to skip.")
+
+    @property
+    def reply_budget(self) -> int | None:
+        return self._reply_ceiling if self.top_n else REPLY_BUDGET
+
+
 class RunArguments(Arguments):
     """Where and how a program is run."""
 
-    cwd: OptionalPath = Field(None, description="Working folder; sources are read from it too.")
-    env: dict[str, str] | None = Field(None, description="Extra environment for command.")
+    unlisted = frozenset({"env", "gpu", "timeout_s", "launcher"})
+
+    cwd: OptionalPath = Field(None, description="The working folder.")
+    env: Annotated[dict[str, str] | None, OR_PAIRS] = Field(None, description="Extra environment variables.")
     gpu: int | None = Field(None, ge=0, description="GPU index from detect_gpu.")
     timeout_s: float = Field(DEFAULT_TIMEOUT_S, gt=0, le=86400, description="Deadline for each run.")
     launcher: Launcher = None
@@ -62,32 +96,42 @@ class RunArguments(Arguments):
 class _Source(Arguments):
     """Apart, so that these lead the schema."""
 
-    command: Annotated[str | list[str] | None, TAKES_PATH] = Field(
-        None, description="Program and arguments; no shell. Or give profile."
+    command: Annotated[str | list[str] | None, TAKES_PATH] = Field(None, description="Program and arguments; no shell.")
+    profile: OptionalPath = Field(None, description="A profile_id, or a capture's path.")
+    function: OptionalPath = Field(
+        None, description="In place of command: a Python function to profile, as file.py:name."
     )
-    profile: OptionalPath = Field(None, description="An earlier profile_id, or a capture's file or folder.")
-    function: OptionalPath = Field(None, description="Or file.py:name, to run in a loop.")
     inputs: Inputs = None
     python: Python = None
-    kernel_filter: str | None = Field(None, description="Kernel name or regex. Default: most total time.")
-    launch: int | None = Field(None, ge=0, description="Launch index, in place of a typical launch.")
+    kernel_filter: str | None = Field(None, description="Kernel name or regex. Default: the top kernel.")
+    launch: int | None = Field(None, ge=0, description="A launch's index. Default: a typical launch.")
 
 
 class SourceArguments(RunArguments, _Source):
     """A program to run or a profile to open, and the launch to look at."""
 
+    unlisted = RunArguments.unlisted | {"function", "inputs", "python", "load", "ready_text"}
+    unlisted |= {"ranks", "launch", "launch_skip", "launch_count", "range_name"}
+
     load: Annotated[str | list[str] | None, TAKES_PATH] = Field(
-        None, description="A server's client: runs once command listens, then ends it."
+        None, description="If command is a server: the client command that sends it requests."
     )
     ready_text: str | None = Field(None, description="Start load when command prints this.")
-    ranks: list[int] | None = Field(None, description="Ranks to go deep on, or answer about. Default: the first.")
-    launch_skip: int = Field(0, ge=0, description="Launches to pass over.")
-    launch_count: int | None = Field(None, ge=1, le=MAX_LAUNCH_COUNT, description="Launches to cover. Default: all.")
+    ranks: list[int] | None = Field(None, description="The ranks of a distributed program to look at.")
+    launch_skip: int = Field(0, ge=0, description="Kernel launches to skip.")
+    launch_count: int | None = Field(
+        None, ge=1, le=MAX_LAUNCH_COUNT, description="Kernel launches to cover. Default: all."
+    )
     range_name: str | None = Field(None, description="Cover only this NVTX or ROCTx range.")
 
     @property
     def names_kernel(self) -> bool:
         return bool(self.kernel_filter) or self.launch is not None
+
+    @property
+    def selection(self) -> dict[str, Any]:
+        """What picks the same kernel and launch in a further call."""
+        return self.model_dump(include={"kernel_filter", "launch"})
 
     @property
     def window(self) -> Window:
@@ -125,6 +169,5 @@ class SourceArguments(RunArguments, _Source):
         return self
 
 
-class ListArguments(SourceArguments):
-    top_n: TopN = None
-    offset: Offset = 0
+class ListArguments(Rows, SourceArguments):
+    pass

@@ -10,6 +10,7 @@ from stallwise.schemas.reply import Next, Reply
 from stallwise.schemas.units import shorten
 
 REPLY_BUDGET = 7600  # bytes of UTF-8: under 8,000 characters, also inside wait_for_job's reply
+REPLY_CEILING = 32_000  # with top_n, over MCP: clients cut or refuse a result of 10,000 to 25,000 tokens
 MAX_ERROR_BYTES = 4000
 MAX_SUMMARY_BYTES = 1500
 MAX_STEP_BYTES = 1500
@@ -21,7 +22,7 @@ _KEPT_WHOLE = {"summary", "profile_id", "next", "image_png"}
 R = TypeVar("R", bound=Reply)
 
 
-def _size(model: BaseModel) -> int:
+def size_of(model: BaseModel) -> int:
     try:
         return len(model.model_dump_json().encode())
     except ValueError:  # it quotes a path that is not UTF-8
@@ -79,7 +80,7 @@ def _drop_an_entry(reply: Reply) -> bool:
 
 
 def _size_with_notice(reply: Reply) -> int:
-    return _size(reply) + len(f',"{CUT_NOTICE}"')
+    return size_of(reply) + len(f',"{CUT_NOTICE}"')
 
 
 def _with_short_texts(reply: R, limit: int) -> R:
@@ -89,21 +90,21 @@ def _with_short_texts(reply: R, limit: int) -> R:
     return brief
 
 
-def least_size(reply: Reply) -> int:
+def least_size(reply: Reply, budget: int) -> int:
     """The size to choose rows by: one very long text should cost its own middle, not the other rows."""
-    if (size := _size(reply)) <= REPLY_BUDGET:
+    if (size := size_of(reply)) <= budget:
         return size
     return _size_with_notice(_with_short_texts(reply, TEXT_LIMITS[0]))
 
 
-def within_budget(reply: R) -> R:
+def within_budget(reply: R, budget: int = REPLY_BUDGET) -> R:
     """Cuts long texts first, and then the ends of lists. A reply that fits stays as it is."""
-    if _size(reply) <= REPLY_BUDGET:
+    if size_of(reply) <= budget:
         return reply
     for limit in TEXT_LIMITS + (SHORTER_TEXT_LIMITS if reply.whole_lists else ()):
-        if _size_with_notice(brief := _with_short_texts(reply, limit)) <= REPLY_BUDGET:
+        if _size_with_notice(brief := _with_short_texts(reply, limit)) <= budget:
             break
-    while _size_with_notice(brief) > REPLY_BUDGET and _drop_an_entry(brief):
+    while _size_with_notice(brief) > budget and _drop_an_entry(brief):
         pass
     brief.warnings.append(CUT_NOTICE)
     return brief

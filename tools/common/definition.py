@@ -47,11 +47,12 @@ class Tool(Generic[A, R]):
     annotations: Annotations
     read_only_annotations: Annotations = READS_ONLY  # under `serve --read-only`
     writes_files: bool = False
+    needs_worker: bool = True  # if not, the front end answers at once, with `answer(arguments, store)`
     gate: Gate[R] | None = None
 
     @property
     def answer(self) -> Callable[..., R]:
-        """`answer(arguments, workspace)` of the tool's `handler`, which only a worker imports: it loads pandas."""
+        """`answer(arguments, workspace)` of the tool's `handler`, which is imported late: most load pandas."""
         answer: Callable[..., R] = import_module(f"stallwise.tools.{self.name}.handler").answer
         return answer
 

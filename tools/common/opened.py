@@ -14,10 +14,11 @@ from stallwise.analysis.launches.selection import Subject, select
 from stallwise.analysis.launches.validation import caveats_of
 from stallwise.analysis.launches.window import in_window
 from stallwise.schemas.profile import Profile
-from stallwise.schemas.reply import Next, Reply
+from stallwise.schemas.reply import Next, Page, Reply
 from stallwise.schemas.units import shorten
 from stallwise.schemas.window import Window
-from stallwise.tools.common.budget import REPLY_BUDGET, least_size, within_budget
+from stallwise.tools.common.arguments import Rows
+from stallwise.tools.common.budget import least_size, within_budget
 
 MAX_WARNINGS = 8
 MAX_WARNING_BYTES = 420
@@ -35,6 +36,18 @@ def _fair_share(sources: Sequence[list[str]]) -> list[str]:
             alike[shape] += 1
     kept = sorted(turns, key=turns.__getitem__)[:MAX_WARNINGS]
     return [text for text in turns if text in kept]
+
+
+def _add_paging(reply: Reply, again: Next, top_n: int | None) -> None:
+    page: Page | None = getattr(reply, "page", None)
+    if not page or (reached := page.offset + page.shown) >= page.total:
+        return
+    paging: dict[str, JsonValue] = {"offset": reached, **({"top_n": top_n} if top_n else {})}
+    why = f"{again.why} ({page.total - reached} are left)"
+    step = again.model_copy(update={"why": why, "arguments": {**(again.arguments or {}), **paging}})
+    reply.next = [*reply.next, step]
+    if top_n and page.shown < top_n:
+        reply.warnings.append(f"Only {page.shown} of the rows asked for fit in one reply; `next` holds the rest.")
 
 
 @dataclass
@@ -98,14 +111,15 @@ class Opened:
         """Adds the profile's id, how it was captured, and its caveats, and keeps the reply within its size."""
         return within_budget(self._stamped(reply))
 
-    def fit(self, build: Callable[[int], R], asked: int | None, default: int) -> R:
-        """Stamps a reply with the rows that were asked for, or else with as many up to `default` as fit."""
-        if asked:
-            return self._stamped(build(asked))
-        rows = default
+    def fit(self, build: Callable[[int], R], wanted: Rows, default: int, again: Next | None = None) -> R:
+        """Stamps a reply with as many rows as fit, up to `top_n` or `default`. `again` is the call that gives more."""
+        rows, budget = wanted.top_n or default, wanted.reply_budget
         while True:
             reply = self._stamped(build(rows))
-            size = least_size(reply)
-            if rows == 1 or size <= REPLY_BUDGET:
-                return within_budget(reply)
-            rows = max(1, min(rows - 1, round(rows * REPLY_BUDGET / size)))
+            if again:
+                _add_paging(reply, again, wanted.top_n)
+            if budget is None:
+                return reply
+            if (size := least_size(reply, budget)) <= budget or rows == 1:
+                return within_budget(reply, budget)
+            rows = max(1, min(rows - 1, round(rows * budget / size)))

@@ -132,7 +132,7 @@ def program_caveats(opened: Opened, overview: Overview) -> list[str]:
 def after_program_finding(opened: Opened, finding: Finding) -> list[Next]:
     why = "Make one change and benchmark it; then profile again and pass that profile_id as `after`"
     return [
-        Next(why=f"A before and after, under {finding.cause}", read=CAUSES[finding.level, finding.cause].page),
+        Next.reading(f"A before and after, under {finding.cause}", CAUSES[finding.level, finding.cause].guide),
         Next(why=why, tool="compare_profiles", arguments={"before": opened.profile_id}),
     ]
 

@@ -13,7 +13,7 @@ from stallwise.reports.gain_text import gain_range, left_to_gain, proviso
 from stallwise.schemas.findings import UNEXPLAINED, Diagnosis, Finding
 from stallwise.schemas.hotspots import Hotspot
 from stallwise.schemas.profile import Disassembly, Frame
-from stallwise.schemas.reply import Next, Page
+from stallwise.schemas.reply import Next
 from stallwise.schemas.units import format_duration, format_speedup
 from stallwise.schemas.vendors import Traits
 from stallwise.tools.common.opened import Opened
@@ -86,7 +86,7 @@ def after_diagnosis(opened: Opened, subject: Subject, diagnosis: Diagnosis) -> l
     if diagnosis.findings and not diagnosis.roof:
         what = "A before and after" if diagnosis.faults else "What to try"
         cause = CAUSES["kernel", diagnosis.findings[0].cause]
-        steps.append(Next(why=f"{what}, under {cause.name}", read=cause.page))
+        steps.append(Next.reading(f"{what}, under {cause.name}", cause.guide))
         why = "Make one change and benchmark it; then profile again and pass that profile_id as `after`"
         steps.append(Next(why=why, tool="compare_profiles", arguments={"before": opened.profile_id}))
     if diagnosis.not_assessed and not (opened.run_summary or is_collective(subject.kernel)):
@@ -95,7 +95,7 @@ def after_diagnosis(opened: Opened, subject: Subject, diagnosis: Diagnosis) -> l
         steps.append(opened.call("list_kernels", "See whether another kernel is worth the work"))
     if diagnosis.roof and proviso(diagnosis):
         why = "Before you stop, count the bytes that the algorithm needs and pass them to roofline as bytes_expr"
-        steps.insert(0, Next(why=why, read=BOTTLENECK_PAGE))
+        steps.insert(0, Next.reading(why, BOTTLENECK_PAGE))
     return steps
 
 
@@ -115,9 +115,3 @@ def code_caveats(codes: list[Disassembly], ranked: Hotspots, traits: Traits) -> 
             "If it is a library's, change the call: give it contiguous data or another shape, fuse it, or replace it."
         )
     return found
-
-
-def more_rows(opened: Opened, tool: str, page: Page, **arguments: str | int | bool | None) -> list[Next]:
-    if (reached := page.offset + page.shown) >= page.total:
-        return []
-    return [opened.call(tool, f"The other {page.total - reached} rows", offset=reached, **arguments)]

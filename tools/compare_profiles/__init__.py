@@ -3,17 +3,16 @@
 from pydantic import Field
 
 from stallwise.schemas.comparison import CompareReply
-from stallwise.tools.common.arguments import Arguments, OptionalPath, PathText, TopN
+from stallwise.tools.common.arguments import OptionalPath, PathText, Rows
 from stallwise.tools.common.definition import READS_ONLY, Gate, Tool
 
 
-class CompareArguments(Arguments):
+class CompareArguments(Rows):
     before: PathText = Field(description="A profile_id, or a capture's path.")
     after: PathText = Field(description="The same, after the change.")
     kernel_filter: str | None = Field(None, description="Judge only this kernel of `before`.")
     after_kernel: str | None = Field(None, description="Its name or regex in `after`, if it was renamed.")
     cwd: OptionalPath = Field(None, description="Folder for relative paths and sources.")
-    top_n: TopN = None
 
     @property
     def profiles(self) -> tuple[str, ...]:
@@ -23,8 +22,8 @@ class CompareArguments(Arguments):
 TOOL = Tool(
     name="compare_profiles",
     title="Compare two profiles",
-    description="Use after each change. Says whether a whole step, or one kernel, got faster beyond noise, which "
-    "metrics and lines moved, and which causes are resolved, remaining or introduced. Checks no output.",
+    description="Use to explain the difference between two existing profiles, such as a regression: which metrics and "
+    "lines moved, and which causes are resolved, remaining or introduced. It runs nothing and checks no output.",
     arguments=CompareArguments,
     reply=CompareReply,
     annotations=READS_ONLY,

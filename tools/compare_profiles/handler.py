@@ -12,7 +12,7 @@ from stallwise.analysis.launches.validation import caveats_of
 from stallwise.analysis.timing import noise
 from stallwise.schemas.comparison import CompareReply
 from stallwise.schemas.errors import InputError
-from stallwise.schemas.reply import Next
+from stallwise.schemas.reply import Next, Page
 from stallwise.schemas.units import format_duration
 from stallwise.tools.common.opened import Opened
 from stallwise.tools.common.wording import about_diagnosis
@@ -180,6 +180,13 @@ def answer(arguments: CompareArguments, workspace: Workspace) -> CompareReply:
     kernels = changes.kernel_changes(first.profile, opened.profile, [before.kernel, after.kernel] if after else [])
 
     def build(rows: int) -> CompareReply:
-        return reply.model_copy(update={"lines": lines[:rows], "other_kernels": kernels[:rows]}, deep=True)
+        wanted, total = slice(arguments.offset, arguments.offset + rows), max(len(lines), len(kernels))
+        page = Page(offset=arguments.offset, shown=len(range(total)[wanted]), total=total) if total else None
+        return reply.model_copy(
+            update={"lines": lines[wanted], "other_kernels": kernels[wanted], "page": page}, deep=True
+        )
 
-    return opened.fit(build, arguments.top_n, DEFAULT_ROWS)
+    same = arguments.model_dump(include={"kernel_filter", "after_kernel", "cwd"}, exclude_none=True)
+    same |= {"before": first.profile_id, "after": opened.profile_id}
+    again = Next(why="More rows", tool="compare_profiles", arguments=same) if arguments.top_n else None
+    return opened.fit(build, arguments, DEFAULT_ROWS, again)

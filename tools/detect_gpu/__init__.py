@@ -16,8 +16,8 @@ class DetectArguments(Arguments):
 TOOL = Tool(
     name="detect_gpu",
     title="Detect GPUs and profilers",
-    description="Use before the first capture, or after one fails. Lists GPUs, profilers with what each can collect "
-    "here, and problems with remedies.",
+    description="Use to check this machine's set-up, or after a capture fails. Lists its NVIDIA and AMD GPUs, the "
+    "profilers with what each can collect here, and problems with their remedies.",
     arguments=DetectArguments,
     reply=DetectReply,
     annotations=PROBES_MACHINE,

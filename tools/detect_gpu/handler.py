@@ -19,5 +19,5 @@ def answer(arguments: DetectArguments, workspace: Workspace) -> DetectReply:
         step = Next(why="Profile a program: give its `command`", tool="profile_application")
     else:
         summary += " No program can be profiled here, but captures made elsewhere can be opened."
-        step = Next(why="Mend the set-up", read="skill://optimization-loop/references/capture-trouble.md")
+        step = Next.reading("Mend the set-up", "skill://optimization-loop/references/capture-trouble.md")
     return DetectReply(summary=summary, next=[step], **dict(found))

@@ -7,8 +7,8 @@ from stallwise.tools.common.definition import RUNS_PROGRAM, Tool
 TOOL = Tool(
     name="diagnose",
     title="Diagnose a program or a kernel",
-    description="Use to decide what to change. Gives each cause with its line, evidence, fix and estimated gain, most "
-    "valuable first, or says that the kernel is at a roof and to stop.",
+    description="Use to get all of a profile's findings, or those of another kernel in it: each cause with its "
+    "evidence, line, fix and estimated gain, the most valuable first. It also says when nothing is left to gain.",
     arguments=ListArguments,
     reply=DiagnoseReply,
     annotations=RUNS_PROGRAM,

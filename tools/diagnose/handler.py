@@ -31,4 +31,5 @@ def answer(arguments: ListArguments, workspace: Workspace) -> DiagnoseReply:
             next=after_overview(opened, subject, overview),
         )
 
-    return opened.fit(build, arguments.top_n, DEFAULT_ROWS)
+    again = opened.call("diagnose", "More rows", **arguments.selection)
+    return opened.fit(build, arguments, DEFAULT_ROWS, again)

@@ -7,7 +7,6 @@ from stallwise.analysis.launches.selection import kernels_matching, select
 from stallwise.schemas.kernels import KernelsReply, RankRow
 from stallwise.schemas.units import format_duration, percent
 from stallwise.tools.common.arguments import ListArguments
-from stallwise.tools.common.wording import more_rows
 from stallwise.tools.common.workspace import Workspace
 
 DEFAULT_ROWS = 15
@@ -73,8 +72,8 @@ def answer(arguments: ListArguments, workspace: Workspace) -> KernelsReply:
             page=page,
             next=[
                 opened.call("profile_application", "What limits the top kernel", kernel_filter=top.name),
-                *more_rows(opened, "list_kernels", page, kernel_filter=arguments.kernel_filter),
             ],
         )
 
-    return opened.fit(build, arguments.top_n, DEFAULT_ROWS)
+    again = opened.call("list_kernels", "More rows", **arguments.selection)
+    return opened.fit(build, arguments, DEFAULT_ROWS, again)

@@ -17,8 +17,8 @@ class SamplingArguments(ListArguments):
 TOOL = Tool(
     name="pc_sampling",
     title="Stall reasons from PC samples",
-    description="Use to learn why warps or wavefronts stall: stall reasons, hot instructions and lines from PC "
-    "samples, on either vendor. Covers the whole capture unless kernel_filter is given.",
+    description="Use to learn why warps or wavefronts stall: the stall reasons from PC samples, with the instructions "
+    "that they fall on. Covers the whole capture unless kernel_filter is given.",
     arguments=SamplingArguments,
     reply=SamplingReply,
     annotations=RUNS_PROGRAM,

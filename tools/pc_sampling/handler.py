@@ -8,7 +8,7 @@ from stallwise.schemas.hotspots import SamplingReply
 from stallwise.schemas.profile import Disassembly
 from stallwise.schemas.reply import Next
 from stallwise.tools.common.opened import Opened
-from stallwise.tools.common.wording import about_hotspot, code_caveats, more_rows
+from stallwise.tools.common.wording import about_hotspot, code_caveats
 from stallwise.tools.common.workspace import Workspace
 from stallwise.tools.pc_sampling import SamplingArguments
 
@@ -77,7 +77,7 @@ def answer(arguments: SamplingArguments, workspace: Workspace) -> SamplingReply:
             active_lanes=samples.active_lanes(codes),
             stall_reasons=reasons,
             instruction_types=samples.instruction_types(codes),
-            kernels=kernels[: arguments.top_n or KERNELS_SHOWN],
+            kernels=kernels[: rows if arguments.top_n else KERNELS_SHOWN],
             instructions=[ranked.instruction(ranked.instructions[rank - 1]) for rank in ranks],
             hotspots=[ranked.hotspot(rank, opened.source_root) for rank in lines],
             page=page,
@@ -85,9 +85,9 @@ def answer(arguments: SamplingArguments, workspace: Workspace) -> SamplingReply:
             warnings=warnings,
             next=[
                 opened.call("diagnose", "The cause and the fix", kernel_filter=arguments.kernel_filter),
-                *more_rows(opened, "pc_sampling", page, kernel_filter=arguments.kernel_filter, launch=arguments.launch),
-                Next(why="What each stall means", read="skill://pc-sampling/references/stall-reasons.md"),
+                Next.reading("What each stall means", "skill://pc-sampling/references/stall-reasons.md"),
             ],
         )
 
-    return opened.fit(build, arguments.top_n, DEFAULT_ROWS)
+    again = opened.call("pc_sampling", "More rows", **arguments.selection)
+    return opened.fit(build, arguments, DEFAULT_ROWS, again)

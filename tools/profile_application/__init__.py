@@ -12,6 +12,8 @@ MAX_RAW_METRICS = 40
 
 
 class ApplicationArguments(ListArguments):
+    unlisted = frozenset()
+
     raw_metrics: list[str] | None = Field(
         None, max_length=MAX_RAW_METRICS, description="Vendor counters to collect or show, by name."
     )
@@ -28,9 +30,10 @@ class ApplicationArguments(ListArguments):
 TOOL = Tool(
     name="profile_application",
     title="Profile a program or a capture",
-    description="Use this first. Says what bounds the program, and gives the causes with line, fix and gain, then the "
-    "top kernel's metrics and hot lines. With `command` the program runs once for its timeline, "
-    "and again for one launch.",
+    description="Use first, to find out why GPU code is slow and how to optimize it. Profiles a CUDA, ROCm/HIP, "
+    "Triton, PyTorch, JAX or CuPy program, or opens a Nsight Compute (ncu) or rocprofv3 capture. Gives the "
+    "bottleneck, its causes with source line, fix and gain, and the top kernel's metrics. The other tools that run a "
+    "program also take env, gpu, timeout_s and launcher.",
     arguments=ApplicationArguments,
     reply=ApplicationReply,
     annotations=RUNS_PROGRAM,

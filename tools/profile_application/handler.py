@@ -63,8 +63,7 @@ def answer(arguments: ApplicationArguments, workspace: Workspace) -> Application
     warnings += program_caveats(opened, overview)
     steps = after_overview(opened, subject, overview)
     if len(findings) > FINDINGS_SHOWN:
-        same = {"kernel_filter": arguments.kernel_filter, "launch": arguments.launch}
-        steps.append(opened.call("diagnose", f"All {len(findings)} findings", **same))
+        steps.append(opened.call("diagnose", f"All {len(findings)} findings", **arguments.selection))
     if shows_code:
         steps += _closer_looks(opened, subject, arguments.launch)
 
@@ -91,4 +90,5 @@ def answer(arguments: ApplicationArguments, workspace: Workspace) -> Application
             next=steps,
         )
 
-    return opened.fit(build, arguments.top_n, DEFAULT_ROWS)
+    again = opened.call("profile_application", "More rows", **arguments.selection) if arguments.top_n else None
+    return opened.fit(build, arguments, DEFAULT_ROWS, again)

@@ -1,12 +1,12 @@
 """roofline: how far a kernel is from the hardware's limits."""
 
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
 from stallwise.schemas.counters import DataType
 from stallwise.schemas.roofline import RooflineReply
-from stallwise.tools.common.arguments import SourceArguments
+from stallwise.tools.common.arguments import OR_PAIRS, SourceArguments
 from stallwise.tools.common.definition import RUNS_PROGRAM, Tool
 
 MAX_VARIABLES = 100
@@ -15,20 +15,28 @@ _DTYPE_SPELLINGS = {"half": "fp16", "float": "fp32", "double": "fp64", "bfloat16
 
 
 class PeakArguments(SourceArguments):
-    gpu_model: str | None = Field(None, description="e.g. h100, mi300x: for peaks that no capture gives.")
+    unlisted = SourceArguments.unlisted | {"peak_tflops", "peak_gbps"}
+
+    gpu_model: str | None = Field(None, description="The GPU whose peaks to use, e.g. h100 or mi300x.")
     peak_tflops: float | None = Field(None, ge=1e-6, le=1e9, description="Overrides the compute peak.")
     peak_gbps: float | None = Field(None, ge=1e-6, le=1e9, description="Overrides the DRAM peak.")
 
 
 class RooflineArguments(PeakArguments):
+    unlisted = SourceArguments.unlisted
+
     dtype: DataType | None = Field(None, description="Data type of the compute roof. Default: as counted.")
     unit: Literal["vector", "matrix"] | None = Field(None, description="Units that run flops_expr. Default: by dtype.")
     flops_expr: str | None = Field(None, description="Operations needed per block, e.g. '2*BM*BN*K'.")
     bytes_expr: str | None = Field(None, description="DRAM bytes needed per block, read plus written.")
-    variables: dict[str, float] | None = Field(None, max_length=MAX_VARIABLES, description="For the expressions.")
+    variables: Annotated[dict[str, float] | None, OR_PAIRS] = Field(
+        None, max_length=MAX_VARIABLES, description="The values of the names in the expressions."
+    )
     grid_blocks: int | None = Field(None, ge=1, le=MAX_COUNT, description="Multiplies the expressions. Default 1.")
     time_ms: float | None = Field(None, ge=1e-9, le=1e12, description="One launch's time, for the expressions.")
-    size_bytes: int | None = Field(None, ge=2, le=MAX_COUNT, description="Measure a copy that reads plus writes this.")
+    size_bytes: int | None = Field(
+        None, ge=2, le=MAX_COUNT, description="Measure the bandwidth of a copy that moves so many bytes."
+    )
     plot: bool = Field(False, description="Also return the picture.")
 
     @property
@@ -71,11 +79,9 @@ class RooflineArguments(PeakArguments):
 TOOL = Tool(
     name="roofline",
     title="Roofline",
-    description=(
-        "Use to see how far a kernel is from the compute and memory roofs, and so when to stop: TFLOPS, GB/s, "
-        "shares of each peak, a same-size copy. Counters need no input. flops_expr and bytes_expr add "
-        "what the algorithm needs, and work without a profile given gpu_model and time_ms."
-    ),
+    description="Use to learn whether a kernel is memory bound or compute bound, and how far it is from the GPU's peak "
+    "TFLOPS and bandwidth. flops_expr and bytes_expr add what the algorithm needs; with gpu_model and time_ms they "
+    "work without a profile.",
     arguments=RooflineArguments,
     reply=RooflineReply,
     annotations=RUNS_PROGRAM,

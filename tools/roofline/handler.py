@@ -86,9 +86,7 @@ def from_expressions(arguments: RooflineArguments, workspace: Workspace) -> Roof
     reply = RooflineReply(
         **dict(roofline), summary=verdict("By these expressions the kernel", roofline, roof_filled(roofline))
     )
-    reply.next = [
-        Next(why="Counters show what the hardware did: pass `command` or `profile` too", read=BOTTLENECK_PAGE)
-    ]
+    reply.next = [Next.reading("Counters show what the hardware did: pass `command` or `profile` too", BOTTLENECK_PAGE)]
     if arguments.plot:
         from stallwise.reports.plot import draw
 

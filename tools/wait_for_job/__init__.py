@@ -15,7 +15,7 @@ class WaitArguments(Arguments):
 TOOL = Tool(
     name="wait_for_job",
     title="Wait for a job",
-    description="Use when a reply has status 'running'. Waits up to 45 s, then gives progress, or the tool's reply "
+    description="Use when a reply has status 'running'. Waits a while, then gives progress, or the tool's reply "
     "under `result`. Call again while it is still running.",
     arguments=WaitArguments,
     reply=JobReply,
