@@ -13,6 +13,7 @@ from stallwise.schemas.errors import StallwiseError as StallwiseError
 from stallwise.schemas.findings import ApplicationReply as ApplicationReply
 from stallwise.schemas.findings import DiagnoseReply as DiagnoseReply
 from stallwise.schemas.findings import TimelineReply as TimelineReply
+from stallwise.schemas.guides import GuideReply as GuideReply
 from stallwise.schemas.hotspots import HotspotsReply as HotspotsReply
 from stallwise.schemas.hotspots import SamplingReply as SamplingReply
 from stallwise.schemas.jobs import JobReply as JobReply
@@ -26,8 +27,8 @@ def detect_gpu(
     *,
     launcher: str | Sequence[str] | None = None,
 ) -> DetectReply:
-    """Use before the first capture, or after one fails. Lists GPUs, profilers with what each can collect here, and
-    problems with remedies."""
+    """Use to check this machine's set-up, or after a capture fails. Lists its NVIDIA and AMD GPUs, the profilers
+    with what each can collect here, and problems with their remedies."""
 
 def profile_application(
     *,
@@ -59,8 +60,10 @@ def profile_application(
     shader_engine_mask: str | None = None,
     activity: int | None = None,
 ) -> ApplicationReply:
-    """Use this first. Says what bounds the program, and gives the causes with line, fix and gain, then the top
-    kernel's metrics and hot lines. With `command` the program runs once for its timeline, and again for one launch."""
+    """Use first, to find out why GPU code is slow and how to optimize it. Profiles a CUDA, ROCm/HIP, Triton,
+    PyTorch, JAX or CuPy program, or opens a Nsight Compute (ncu) or rocprofv3 capture. Gives the bottleneck, its
+    causes with source line, fix and gain, and the top kernel's metrics. The other tools that run a program also
+    take env, gpu, timeout_s and launcher."""
 
 def analyze_timeline(
     *,
@@ -87,9 +90,9 @@ def analyze_timeline(
     scope: Literal["steady", "all"] | None = "steady",
     plot: bool | None = False,
 ) -> TimelineReply:
-    """Use when a model or a whole program is slow. Splits a step into host, transfer, communication and GPU time,
-    and names the causes with the user's line and the gain. One run at nearly full speed; also opens torch.profiler,
-    nsys, JAX and rocprofv3 traces."""
+    """Use to see where a training or inference step's wall time goes, or why GPU utilization is low. Splits it into
+    CPU work and data loading, copies, NCCL communication and GPU time, by phase and by Python line, with causes and
+    gains. Runs the program once, or opens a PyTorch profiler, Nsight Systems (nsys), JAX or rocprofv3 trace."""
 
 def list_kernels(
     *,
@@ -114,8 +117,8 @@ def list_kernels(
     top_n: int | None = None,
     offset: int | None = 0,
 ) -> KernelsReply:
-    """Use to see which kernels hold the GPU time, with their launch shapes and the spread across ranks. The
-    cheapest capture: one run, times only."""
+    """Use to see which kernels hold the GPU time: a table of launches, durations, grid and block sizes, and the
+    spread across ranks."""
 
 def analyze_instruction_hotspots(
     *,
@@ -143,8 +146,8 @@ def analyze_instruction_hotspots(
     top_instructions_per_line: int | None = 3,
     listing: bool | None = False,
 ) -> HotspotsReply:
-    """Use to look inside one kernel: its hottest source lines (basic blocks without line information), their
-    instructions, and the earlier instructions that each waited for."""
+    """Use to find which source lines and SASS or ISA instructions of one kernel hold its time, and which earlier
+    instruction each waited for. It can also list the kernel's disassembly."""
 
 def pc_sampling(
     *,
@@ -171,8 +174,8 @@ def pc_sampling(
     method: Literal["stochastic", "host_trap"] | None = None,
     interval: int | None = None,
 ) -> SamplingReply:
-    """Use to learn why warps or wavefronts stall: stall reasons, hot instructions and lines from PC samples, on
-    either vendor. Covers the whole capture unless kernel_filter is given."""
+    """Use to learn why warps or wavefronts stall: the stall reasons from PC samples, with the instructions that
+    they fall on. Covers the whole capture unless kernel_filter is given."""
 
 def att_summary(
     *,
@@ -206,11 +209,8 @@ def att_summary(
     iteration_range: str | None = None,
     consecutive_kernels: int | None = None,
 ) -> TraceReply:
-    """Use on AMD to see where traced waves spent their cycles (rocprofv3 --att); on NVIDIA use pc_sampling. Views:
-    summary (kinds of wave time), pipes (stall by class, ceiling check), lifetime (why some waves live longer),
-    occupancy (resident waves and their limit), lines and hotspots (cost that other work did not hide), stats (plain
-    sums per dispatch), barriers (which wave the others wait for). One compute unit per engine is traced, so cycles
-    are not kernel time."""
+    """Use to read an AMD thread trace (ATT, rocprofv3 --att): where the wavefronts of one compute unit spent their
+    cycles, by kind of wait, pipe, line or barrier. These cycles are not the kernel's time."""
 
 def roofline(
     *,
@@ -245,9 +245,9 @@ def roofline(
     size_bytes: int | None = None,
     plot: bool | None = False,
 ) -> RooflineReply:
-    """Use to see how far a kernel is from the compute and memory roofs, and so when to stop: TFLOPS, GB/s, shares
-    of each peak, a same-size copy. Counters need no input. flops_expr and bytes_expr add what the algorithm needs,
-    and work without a profile given gpu_model and time_ms."""
+    """Use to learn whether a kernel is memory bound or compute bound, and how far it is from the GPU's peak TFLOPS
+    and bandwidth. flops_expr and bytes_expr add what the algorithm needs; with gpu_model and time_ms they work
+    without a profile."""
 
 def diagnose(
     *,
@@ -272,8 +272,8 @@ def diagnose(
     top_n: int | None = None,
     offset: int | None = 0,
 ) -> DiagnoseReply:
-    """Use to decide what to change. Gives each cause with its line, evidence, fix and estimated gain, most valuable
-    first, or says that the kernel is at a roof and to stop."""
+    """Use to get all of a profile's findings, or those of another kernel in it: each cause with its evidence, line,
+    fix and estimated gain, the most valuable first. It also says when nothing is left to gain."""
 
 def benchmark(
     *,
@@ -290,20 +290,22 @@ def benchmark(
     rtol: float | None = None,
     atol: float | None = None,
 ) -> BenchmarkReply:
-    """Use after every edit. Checks each candidate's output against the baseline's and times both fairly: faster,
-    slower, same, undecided, wrong or failed."""
+    """Use after every edit, to verify that it is still correct and measure its speedup. Compares the results of
+    candidate functions (PyTorch, Triton, CUDA extensions, JAX, CuPy) or commands with the baseline's, and times
+    both. Each is faster, slower, same, undecided, wrong or failed."""
 
 def compare_profiles(
     *,
+    top_n: int | None = None,
+    offset: int | None = 0,
     before: str | PathLike[str],
     after: str | PathLike[str],
     kernel_filter: str | None = None,
     after_kernel: str | None = None,
     cwd: str | PathLike[str] | None = None,
-    top_n: int | None = None,
 ) -> CompareReply:
-    """Use after each change. Says whether a whole step, or one kernel, got faster beyond noise, which metrics and
-    lines moved, and which causes are resolved, remaining or introduced. Checks no output."""
+    """Use to explain the difference between two existing profiles, such as a regression: which metrics and lines
+    moved, and which causes are resolved, remaining or introduced. It runs nothing and checks no output."""
 
 def write_report(
     *,
@@ -334,10 +336,18 @@ def write_report(
     """Use to leave the user a record. Writes metrics.json, bottleneck_report.md, roofline.png and, with a timeline,
     timeline.png into output_dir, replacing files of those names."""
 
+def read_guide(
+    *,
+    topic: str,
+    offset: int | None = 0,
+) -> GuideReply:
+    """Use to learn how to fix a finding's cause, with code before and after, or to read a guide that a reply points
+    to. The topics optimization-loop and slow-model give the steps to optimize a kernel or a model."""
+
 def wait_for_job(
     *,
     job_id: str,
     cancel: bool | None = False,
 ) -> JobReply:
-    """Use when a reply has status 'running'. Waits up to 45 s, then gives progress, or the tool's reply under
+    """Use when a reply has status 'running'. Waits a while, then gives progress, or the tool's reply under
     `result`. Call again while it is still running."""
