@@ -1,39 +1,27 @@
-"""Large CSV files as columns: parsed block by block in threads, with each distinct cell kept once."""
+"""The columns of a large CSV file as texts and numbers. A number that may have been misread is refused or named."""
 
-import csv
-import io
-import os
 import re
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from collections.abc import Callable, Sequence
 from functools import cached_property
-from itertools import islice, pairwise
+from itertools import accumulate, islice
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as arrow_compute
-import pyarrow.csv as arrow_csv
 from numpy.typing import NDArray
 
-from stallwise.backends.text import MAX_CELL_CHARACTERS, Header, column_key, decimal_mark, parse_number, proofs_of_marks
+from stallwise.backends.csv_blocks import TALLY, read_blocks
+from stallwise.backends.text import Header, decimal_mark, parse_number, proofs_of_marks
 from stallwise.schemas.errors import InputError
 
 MAX_CSV_BYTES = 32 << 30
-BLOCK_BYTES = 4 << 20
-SLOW_BLOCK_ROWS = 20_000
-MIN_REPEATS = 6  # of the average line; below this, finding the distinct lines costs more than it saves
-MAX_THREADS = 8
-TALLY = "tally"
 _MAX_DIGITS = 20  # of a 64-bit number
-_CELL = pa.dictionary(pa.int32(), pa.binary())
 _ABSENT = {"", "-", "n/a", "na", "nan", "-nan", "null", "none", "inf", "-inf"}
 _GROUPED = re.compile(r"\d{1,3}(\D\d{3}){2,}")
 _UNCLEAR = r"^\s*[1-9]\d{0,2}\.\d{3}\s*$"  # a fraction, or thousands
 _FEW_DIGITS = r"^\s*\d([.,]\d{1,2})?E\+(0?[6-9]|[1-9]\d)\s*$"  # as a spreadsheet shows a long number
-_SHARED_COLUMNS = 3  # a row with as many of the header's names is a header
 
 
 class RoundedError(InputError):
@@ -42,134 +30,6 @@ class RoundedError(InputError):
 
 class NoRowsError(InputError):
     """The file has only its header."""
-
-
-class _Irregular(Exception):
-    """The file needs the forgiving parser."""
-
-
-def _header_end(header: Header) -> tuple[int, str]:
-    """Where the rows begin, in bytes, and the header's line."""
-    with header.path.open(encoding="latin-1", newline="") as file:  # a character for each byte
-        lines = list(islice(iter(lambda: file.readline(MAX_CELL_CHARACTERS), ""), header.line))
-    return sum(map(len, lines)), lines[-1].encode("latin-1").decode("utf-8-sig", errors="replace")
-
-
-def spellings(header: Header) -> dict[str, str]:
-    """Each column's name in the file's own letter case."""
-    cells = next(csv.reader([_header_end(header)[1]], delimiter=header.separator, skipinitialspace=True))
-    return {column_key(cell): cell.strip() for cell in cells}
-
-
-def _block_edges(file: io.BufferedReader, start: int, size: int) -> list[int]:
-    edges = [start]
-    while edges[-1] < size:
-        file.seek(edges[-1] + BLOCK_BYTES)
-        line = file.readline(BLOCK_BYTES)
-        if len(line) == BLOCK_BYTES:
-            raise _Irregular
-        edges.append(min(file.tell(), size))
-    return edges
-
-
-def _distinct_lines(text: Any) -> tuple[Any, Any]:
-    """Each line once, less the digits that it starts with, and how often it occurs. Hashing is cheaper than parsing."""
-    data = np.frombuffer(text, np.uint8)
-    ends = np.append(np.flatnonzero(data[:-1] == ord("\n")) + 1, len(data))
-    starts = np.append(0, ends[:-1])
-    heads = (bytes(data[start : start + _MAX_DIGITS]) for start in (starts[0], starts[-1]))
-    digits = min(len(head) - len(head.lstrip(b"0123456789")) for head in heads)
-    offsets = np.column_stack([np.minimum(starts + digits, ends - 1), ends]).astype(np.int32)
-    every_other = pa.py_buffer(b"\x55" * (offsets.size // 8 + 1))  # the digits between two lines are null
-    lines = pa.Array.from_buffers(pa.binary(), offsets.size - 1, [every_other, pa.py_buffer(offsets), text])
-    lines.validate(full=True)
-    encoded = lines.dictionary_encode()
-    _, bounds, joined = encoded.dictionary.buffers()
-    size = np.frombuffer(bounds, np.int32)[len(encoded.dictionary)]
-    return joined[:size], np.bincount(encoded.indices.drop_null().to_numpy())
-
-
-def _tally(block: Any, counts: Any = None) -> Any:
-    names = block.column_names
-    block = block.append_column("count", pa.array(np.ones(block.num_rows, np.int64) if counts is None else counts))
-    sums = block.group_by(names, use_threads=False).aggregate([("count", "sum")])
-    return sums.rename_columns({"count_sum": TALLY})
-
-
-def _fast_blocks(header: Header, wanted: Sequence[str], tally: bool) -> list[Any]:
-    start, line = _header_end(header)
-    if header.separator + " " in line:
-        raise _Irregular
-    names = [name if header.columns.index(name) == at else f"{name} {at}" for at, name in enumerate(header.columns)]
-    options = {
-        "read_options": arrow_csv.ReadOptions(column_names=names, use_threads=False, block_size=2 * BLOCK_BYTES),
-        "parse_options": arrow_csv.ParseOptions(delimiter=header.separator),
-        "convert_options": arrow_csv.ConvertOptions(include_columns=wanted, column_types=dict.fromkeys(wanted, _CELL)),
-    }
-
-    def parse(text: Any) -> Any:
-        block = arrow_csv.read_csv(pa.BufferReader(text), **options)
-        keys = {cell.strip().lower() for chunk in block[0].chunks for cell in chunk.dictionary.to_pylist()}
-        if keys & {b"", wanted[0].encode()}:  # a row of empty cells, or the header again
-            raise _Irregular
-        return block
-
-    repetitive = header.columns[0] not in wanted  # a timestamp, which alone makes most lines differ
-
-    def read(span: tuple[int, int]) -> Any:
-        nonlocal repetitive
-        text = pa.py_buffer(source.read_at(span[1] - span[0], span[0]))
-        if not tally:
-            return parse(text)
-        if repetitive:
-            with suppress(pa.ArrowInvalid):
-                lines, counts = _distinct_lines(text)
-                repetitive = counts.mean() >= MIN_REPEATS
-                if (block := parse(lines)).num_rows == len(counts):
-                    return _tally(block, counts)
-        return _tally(parse(text))
-
-    with header.path.open("rb") as file, pa.OSFile(os.fsencode(header.path)) as source:
-        edges = _block_edges(file, start, source.size())
-        with ThreadPoolExecutor(min(MAX_THREADS, pa.cpu_count())) as pool:
-            return list(pool.map(read, pairwise(edges)))
-
-
-def _checked_rows(header: Header, unquoted: str | None, headers: list[int]) -> Iterator[list[str]]:
-    """Adds to `headers` how many rows lie above each repeat of the header."""
-    width, names, count = len(header.columns), set(header.columns) - {""}, 0
-    for line, row in header.rows():
-        keys = tuple(map(column_key, row))
-        if keys[1:] == header.columns[1:]:  # the first cell may have a byte order mark
-            headers.append(count)
-            continue
-        if row == ["```"] or (row[0].startswith("#") and len(row) < width):  # a chat's fence, or a comment
-            continue
-        if len(names.intersection(keys)) >= _SHARED_COLUMNS:
-            raise InputError(
-                f"{header.path}, line {line} is the header of another table, which was appended. Split the file there."
-            )
-        if unquoted and len(row) > width and header.separator == ",":
-            at = header.columns.index(unquoted)
-            end = at + len(row) - width + 1
-            if row[end - 1].rstrip().endswith((")", "]", ">", ".kd")):  # the commas were a signature's
-                row[at:end] = [", ".join(row[at:end])]
-        if len(row) < width or any(cell.strip() for cell in row[width:]):
-            raise InputError(
-                f"{header.path}, line {line} has {len(row)} cells where the header has {width}: the file is cut "
-                "short, damaged, or has commas inside numbers. Copy it again, or capture with LC_ALL=C."
-            )
-        count += 1
-        yield row
-    headers[:] = sorted(set(headers) - {0, count})
-
-
-def _slow_blocks(header: Header, wanted: Sequence[str], unquoted: str | None, headers: list[int]) -> Iterator[Any]:
-    positions = {name: header.columns.index(name) for name in wanted}
-    rows = _checked_rows(header, unquoted, headers)
-    while block := list(islice(rows, SLOW_BLOCK_ROWS)):
-        columns = {name: pa.array([row[at] for row in block], pa.binary()) for name, at in positions.items()}
-        yield pa.table({name: cells.dictionary_encode() for name, cells in columns.items()})
 
 
 class Table:
@@ -186,12 +46,13 @@ class Table:
         self.names = [name for name in dict.fromkeys(wanted) if name in header.columns]
         self.headers: list[int] = []  # the rows above which the header comes again
         self.notes: list[str] = []  # on the columns that were read so far
-        try:
-            blocks = _fast_blocks(header, self.names, tally)
-        except (_Irregular, pa.ArrowInvalid):
-            slow = _slow_blocks(header, self.names, unquoted, self.headers)
-            blocks = [_tally(block) if tally else block for block in slow]
-        if not any(block.num_rows for block in blocks):
+        blocks, rows = [], 0
+        for parts in read_blocks(header, self.names, tally, unquoted):
+            *repeats, rows = islice(accumulate((part.num_rows for part in parts), initial=rows), 1, None)
+            self.headers += repeats
+            blocks += parts
+        self.headers = sorted(set(self.headers) - {0, rows})
+        if not rows:
             raise NoRowsError(
                 f"{self.path} has a header and no rows: nothing was recorded. Check that the program launches a "
                 "kernel that the filter matches, and capture it again."

@@ -42,6 +42,7 @@ class Header:
     columns: tuple[str, ...]  # in lower case, without surrounding spaces
     separator: str
     line: int  # counted from 1
+    text: str  # of that line
 
     def rows(self) -> Iterator[tuple[int, list[str]]]:
         """The rows below the header that are not blank, each with its line number."""
@@ -72,7 +73,7 @@ def header_among(path: Path, lines: Iterable[tuple[int, str]], *signatures: Set[
         for separator in SEPARATORS:
             columns = tuple(map(column_key, split_line(line, separator)))
             if any(signature <= set(columns) for signature in signatures):
-                return Header(path, columns, separator, number)
+                return Header(path, columns, separator, number, line)
     return None
 
 

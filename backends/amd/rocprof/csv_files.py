@@ -19,8 +19,8 @@ from stallwise.backends.amd.rocprof.integrity import (
 )
 from stallwise.backends.amd.rocprof.runs import Run, Samples, by_process, dispatch_table, gather_counts
 from stallwise.backends.amd.rocprof.samples import short_name
-from stallwise.backends.csv_table import NoRowsError, RoundedError, Table, spellings
-from stallwise.backends.text import Header, decimal_mark, parse_number
+from stallwise.backends.csv_table import NoRowsError, RoundedError, Table
+from stallwise.backends.text import Header, decimal_mark, parse_number, split_line
 from stallwise.schemas.counters import Device
 from stallwise.schemas.errors import InputError
 
@@ -165,7 +165,7 @@ def read_dispatches(header: Header) -> list[Run]:
             )
         ]
     else:
-        spelled = spellings(header)
+        spelled = dict(zip(header.columns, map(str.strip, split_line(header.text, header.separator)), strict=True))
         counts = {spelled[name]: table.numbers(name) for name in wide if not table.is_text(name)}
         by_row = pd.DataFrame(counts) if counts else None
         runs = [each for own in _appended(run, header, table, rows) for each in by_process(run, own, by_row)]

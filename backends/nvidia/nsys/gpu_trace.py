@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from stallwise.backends.csv_table import BLOCK_BYTES, RoundedError, Table
+from stallwise.backends.csv_blocks import BLOCK_BYTES
+from stallwise.backends.csv_table import RoundedError, Table
 from stallwise.backends.nvidia.nsys.shapes import shape_texts
 from stallwise.backends.text import MAX_CELL_CHARACTERS, Header
 from stallwise.backends.timelines.folders import joined_runs_note

@@ -15,7 +15,7 @@ from support.rocprof_files import (
     write_trace,
 )
 
-from stallwise.backends import csv_table
+from stallwise.backends import csv_blocks
 from stallwise.backends.amd.rocprof import files, json_samples, read
 from stallwise.schemas.errors import InputError
 from stallwise.schemas.profile import UNKNOWN_KERNEL, Frame
@@ -69,7 +69,7 @@ def test_counters_read_alike_in_every_format(tmp_path, write):
 
 @pytest.mark.parametrize("layout", ["csv", {}, {"indent": 2}, {"sort_keys": True}])
 def test_samples_are_summed_by_kernel_and_instruction(tmp_path, monkeypatch, layout):
-    monkeypatch.setattr(csv_table, "BLOCK_BYTES", 400)
+    monkeypatch.setattr(csv_blocks, "BLOCK_BYTES", 400)
     monkeypatch.setattr(json_samples, "BLOCK_BYTES", 1500)
     if layout == "csv":
         write_trace(tmp_path / "r_kernel_trace.csv", LAUNCHES)

@@ -14,6 +14,7 @@ from support.rocprof_files import (
     write_trace,
 )
 
+from stallwise.backends import csv_blocks
 from stallwise.backends.amd.rocprof import read
 from stallwise.profiles.merge import read_profile
 from stallwise.schemas.errors import InputError
@@ -176,8 +177,31 @@ def test_a_system_file_in_another_locale(tmp_path):
     assert (device.units, device.max_clock_mhz, device.peak_gbps) == (304, 2100, 5324.8)
 
 
-@pytest.mark.parametrize("change", [str.rstrip, "```csv\n{}```\n".format], ids=["no last line end", "code fence"])
-def test_a_trace_as_it_is_pasted(tmp_path, change):
+def test_a_trace_without_its_last_line_end(tmp_path):
     text = write_trace(tmp_path / "t", [Launch(1), Launch(2)]).read_text()
-    profile = read(saved(tmp_path, change("".join(line.rpartition(",")[0] + "\n" for line in text.splitlines()))))
+    profile = read(saved(tmp_path, "\n".join(line.rpartition(",")[0] for line in text.splitlines())))
     assert (len(profile.launches), profile.notes) == (2, [])
+
+
+@pytest.mark.parametrize("block_bytes", [30, 1 << 20])
+@pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
+def test_other_text_among_the_rows_is_quoted_with_its_line(tmp_path, monkeypatch, block_bytes, end):
+    monkeypatch.setattr(csv_blocks, "BLOCK_BYTES", block_bytes)
+    text = "Run 3\n" + WIDE + "".join(f"{n},add,64,64,1\n\n" for n in range(5)) + "```\n"
+    with pytest.raises(InputError, match=r"line 13 has 1 cells.*'```'.*other text"):
+        read(saved(tmp_path, text.replace("\n", end)))
+
+
+@pytest.mark.parametrize("block_bytes", [30, 1 << 20])
+def test_edited_rows_keep_their_order(tmp_path, monkeypatch, block_bytes):
+    monkeypatch.setattr(csv_blocks, "BLOCK_BYTES", block_bytes)
+    rows = '0,add(int, int),64,64,1\n# checked\n1,fill,64,64,2,,\n,,,,\n2, "mix(a, b)",64,64,3\n3,é,64,64,4\n'
+    profile = read(saved(tmp_path, WIDE + rows + WIDE + "0,again,64,64,5\n"))
+    assert list(profile.launches["kernel"]) == ["add(int, int)", "fill", "mix(a, b)", "é", "again"]
+    assert waves(profile) == [1, 2, 3, 4, 5] and "holds 2 runs" in said(profile)
+
+
+def test_a_sample_that_was_cut_inside_its_timestamp_is_refused(tmp_path):
+    text = write_samples(tmp_path / "s.csv", [Sample(1)] * 20).read_text()
+    with pytest.raises(InputError, match=r"line 22 .* cut short"):
+        read(saved(tmp_path, text + "17000"))
