@@ -2,7 +2,7 @@
 
 import gzip
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -20,21 +20,37 @@ def is_gzip(path: Path) -> bool:
     return head_of(path).startswith(GZIP_MAGIC)
 
 
-def _unpack(path: Path, copy: Path) -> None:
+def unpacked_start(path: Path, size: int) -> bytes:
+    """Of a plain file too, and of one that is cut short. Empty for one that is damaged."""
+    with path.open("rb") as file:
+        head = file.read(size)
     try:
-        with path.open("rb") as file, gzip.open(file) as packed, copy.open("wb") as plain:
-            refuse_archive(path, packed.peek(HEAD_BYTES))
+        return zlib.decompressobj(16 + zlib.MAX_WBITS).decompress(head, size) if head.startswith(GZIP_MAGIC) else head
+    except zlib.error:
+        return b""
+
+
+def unpacked_chunks(path: Path) -> Iterator[tuple[bytes, int]]:
+    """Each with the number of packed bytes that were read so far."""
+    try:
+        with path.open("rb") as file, gzip.open(file) as packed:
             while chunk := packed.read(CHUNK_BYTES):
-                unpacked = plain.tell() + len(chunk)
-                expected = unpacked * path.stat().st_size / file.tell() if unpacked > SAMPLE_BYTES else unpacked
-                if expected > MAX_UNPACKED_BYTES:
-                    limit = f"{MAX_UNPACKED_BYTES >> 30} GiB"
-                    raise InputError(f"{path} unpacks to over {limit}. Unpack it with gunzip, and pass that file.")
-                plain.write(chunk)
+                yield chunk, file.tell()
     except EOFError:
         raise InputError(f"{path} is a gzip file that was cut short. Copy or download it again.") from None
     except (gzip.BadGzipFile, zlib.error) as error:
         raise DamagedError(f"{path} is a damaged gzip file ({error}). Copy or download it again.") from None
+
+
+def _unpack(path: Path, copy: Path) -> None:
+    refuse_archive(path, unpacked_start(path, HEAD_BYTES))
+    with copy.open("wb") as plain:
+        for chunk, packed in unpacked_chunks(path):
+            unpacked = plain.tell() + len(chunk)
+            if (unpacked * path.stat().st_size / packed if unpacked > SAMPLE_BYTES else unpacked) > MAX_UNPACKED_BYTES:
+                limit = f"{MAX_UNPACKED_BYTES >> 30} GiB"
+                raise InputError(f"{path} unpacks to over {limit}. Unpack it with gunzip, and pass that file.")
+            plain.write(chunk)
     if is_gzip(copy):
         raise InputError(f"{path} was compressed with gzip twice. Unpack it with gunzip, and pass that file.")
 

@@ -1,20 +1,17 @@
 """From a file to the events of a Chrome trace. Only named fields are decoded: headers can hold secrets."""
 
 import codecs
-import gzip
 import json
 import re
-import zlib
 from pathlib import Path
 
 import msgspec
 
-from stallwise.backends.gzip_files import GZIP_MAGIC, is_gzip
+from stallwise.backends.gzip_files import is_gzip, unpacked_chunks, unpacked_start
 from stallwise.schemas.errors import DamagedError, InputError
 
 MAX_TRACE_BYTES = 2 << 30  # once unpacked
 MAX_COMPRESSION = 300  # real traces shrink 10 to 30 times
-CHUNK_BYTES = 1 << 20
 SMALL_BYTES = 128 << 20  # harmless, however well it was compressed
 HEAD_BYTES = 64 << 10
 MAX_STUMP_BYTES = 256
@@ -99,14 +96,7 @@ class Document(msgspec.Struct, rename="camel"):
 
 def head_of(path: Path) -> bytes:
     """The start of its text, even if the file is cut."""
-    with path.open("rb") as file:
-        head = file.read(HEAD_BYTES)
-    if head.startswith(GZIP_MAGIC):
-        try:
-            head = zlib.decompressobj(16 + zlib.MAX_WBITS).decompress(head, HEAD_BYTES)
-        except zlib.error:
-            return b""
-    return head.removeprefix(codecs.BOM_UTF8).lstrip()
+    return unpacked_start(path, HEAD_BYTES).removeprefix(codecs.BOM_UTF8).lstrip()
 
 
 def is_trace(head: bytes) -> bool:
@@ -127,14 +117,10 @@ def _too_large(path: Path) -> InputError:
 
 def _unpacked(path: Path) -> bytearray:
     text = bytearray()
-    with path.open("rb") as packed, gzip.open(packed) as file:
-        try:
-            while chunk := file.read(CHUNK_BYTES):
-                text += chunk
-                if len(text) > min(MAX_TRACE_BYTES, max(SMALL_BYTES, MAX_COMPRESSION * packed.tell())):
-                    raise _too_large(path)
-        except (EOFError, zlib.error, gzip.BadGzipFile):
-            raise InputError(f"{path} is a gzip file that is cut short or damaged. Copy or export it again.") from None
+    for chunk, packed in unpacked_chunks(path):
+        text += chunk
+        if len(text) > min(MAX_TRACE_BYTES, max(SMALL_BYTES, MAX_COMPRESSION * packed)):
+            raise _too_large(path)
     return text
 
 
