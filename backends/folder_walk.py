@@ -5,9 +5,11 @@ from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 
+MAX_FOLDERS = 500
 
-def files_by_folder(root: Path, max_folders: int) -> Iterator[list[Path]]:
-    """Top first and in order of name, without entering hidden folders."""
-    for parent, folders, names in islice(os.walk(root), max_folders):
+
+def files_by_folder(root: Path) -> Iterator[list[Path]]:
+    """Top first and in order of name, less hidden folders and files, such as macOS adds under the same names."""
+    for parent, folders, names in islice(os.walk(root), MAX_FOLDERS):
         folders[:] = sorted(name for name in folders if not name.startswith("."))
-        yield [Path(parent, name) for name in sorted(names)]
+        yield [Path(parent, name) for name in sorted(names) if not name.startswith(".")]

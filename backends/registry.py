@@ -44,7 +44,7 @@ def _check_file(path: Path) -> None:
 def _not_recognised(path: Path) -> InputError:
     if not path.is_dir():
         refuse_known_format(path)
-    elif inside := captures_left_out(path, READERS, None):
+    elif inside := captures_left_out(path, READERS):
         return InputError(f"{path} is not itself a capture's folder, but holds {inside}. Pass one of these.")
     else:
         refuse_known_inside(path)
@@ -72,7 +72,7 @@ def read_capture(path: Path, own: bool = False) -> Profile:
             return CHROME_TRACES.read(path) or _read_packed(path)
     for reader in nearest_first(path, READERS) if path.is_dir() and not own else READERS:
         if profile := reader.read(path):
-            if path.is_dir() and not own and (unused := captures_left_out(path, READERS, reader)):
+            if path.is_dir() and not own and (unused := captures_left_out(path, READERS, profile.files)):
                 profile.notes.insert(
                     0, f"The folder also holds captures that were left out: {unused}. Pass each alone."
                 )

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import pandas as pd
@@ -131,6 +132,7 @@ class Profile:
     notes: list[str] = field(default_factory=list)  # caveats on the whole capture, shown with every answer
     timeline: Timeline | None = None
     collected: set[str] | None = None  # if we ran the program: the kernels about which another run would tell no more
+    files: list[Path] = field(default_factory=list)  # of a folder: those read, their other forms, and those in `notes`
     unpacked: object = None  # keeps the temporary copy of a compressed file, which measurements read late
 
     @property

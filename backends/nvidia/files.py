@@ -1,11 +1,9 @@
 """Telling what a file or folder of ncu's holds, and reading it."""
 
 import re
-from contextlib import suppress
 from pathlib import Path
 
 from stallwise.backends.failures import RunError
-from stallwise.backends.folder_walk import files_by_folder
 from stallwise.backends.nvidia.exports.console import read_console
 from stallwise.backends.nvidia.exports.csv_pages import read_metric_tables, read_source_tables
 from stallwise.backends.nvidia.exports.log import Log
@@ -13,12 +11,11 @@ from stallwise.backends.nvidia.failures import explain
 from stallwise.backends.nvidia.report.container import is_report
 from stallwise.backends.nvidia.report.ranks import ranks_file, read_job, read_ranked
 from stallwise.backends.text import open_text
+from stallwise.backends.timelines.folders import listed
 from stallwise.schemas.errors import InputError
 from stallwise.schemas.profile import Profile
-from stallwise.schemas.units import first_few
 
 MAX_FILES_TRIED = 200
-NAMES_SHOWN = 8
 _PROFILED = re.compile(r'==PROF== Profiling ".*" - (\d+)')
 _HEAD_CHARACTERS = 64 << 10
 _FIGURES = re.compile(r'Metric Name.*Metric Value|"Kernel Name".*__|Section: GPU Speed Of Light|"Address","Source"')
@@ -41,9 +38,9 @@ _PAGES_WITHOUT_FIGURES = {
 
 def _log_caveats(profile: Profile, log: str, failure: RunError | None) -> list[str]:
     notes = [f"The run reported a failure. {failure}"] if failure and "==ERROR==" in log else []
-    listed = int(profile.launches["calls"].sum())
-    if (profiled := len(set(_PROFILED.findall(log)))) > listed:
-        notes.append(f"The log was cut short: ncu profiled {profiled} launches, and only {listed} are listed.")
+    calls = int(profile.launches["calls"].sum())
+    if (profiled := len(set(_PROFILED.findall(log)))) > calls:
+        notes.append(f"The log was cut short: ncu profiled {profiled} launches, and only {calls} are listed.")
     return notes
 
 
@@ -86,33 +83,17 @@ def _read_file(path: Path) -> Profile | None:
     return None
 
 
-def _listed(paths: list[Path], folder: Path) -> str:
-    return first_few([str(path.relative_to(folder)) for path in paths], NAMES_SHOWN)
-
-
-def _other_captures(folder: Path, used: list[Path]) -> list[Path]:
-    files = [path for own in files_by_folder(folder, MAX_FILES_TRIED) for path in own if path not in used]
-    found = []
-    for path in files[:MAX_FILES_TRIED]:
-        with suppress(OSError):
-            found += [path] * (path.is_file() and looks_like_capture(path))
-    return found
-
-
 def _read_folder(folder: Path) -> Profile | None:
     files = sorted(path for path in folder.iterdir() if path.is_file())
     reports = [path for path in files if is_report(path)]
     used = reports or [path for path in files[:MAX_FILES_TRIED] if _is_export(path)]
     if not (profile := read_job(reports)) and len(used) > 1:
         raise InputError(
-            f"{folder} holds {len(used)} captures by ncu ({_listed(used, folder)}). Pass one of these files."
+            f"{folder} holds {len(used)} captures by ncu ({listed(used, folder)}). Pass one of these files."
         )
     profile = profile or (_read_file(used[0]) if used else None)
-    if profile and (others := _other_captures(folder, used)):
-        profile.notes.append(
-            f"Read {_listed(used, folder)}. Other files of ncu's were left out: {_listed(others, folder)}. "
-            "Pass each alone."
-        )
+    if profile:
+        profile.files = used
     return profile
 
 

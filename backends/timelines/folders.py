@@ -4,13 +4,10 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from stallwise.backends.folder_walk import files_by_folder
 from stallwise.schemas.units import first_few
 
 MAX_NAMES_SHOWN = 6
 MAX_RANKS_NOTES = 4
-MAX_FOLDERS_SEARCHED = 500
-MAX_FILES_SEARCHED = 2000
 APART_IN_TIME = (
     "The traces do not share a stretch of time: their clocks differ, or they are of separate runs. "
     "Do not compare when things happen across them."
@@ -23,13 +20,6 @@ def _first_few(names: Sequence[str]) -> str:
 
 def listed(paths: Iterable[Path], folder: Path) -> str:
     return _first_few([str(path.relative_to(folder)) for path in paths])
-
-
-def files_under(folder: Path) -> list[Path]:
-    """Less hidden ones, such as macOS adds under the same names."""
-    by_folder = files_by_folder(folder, MAX_FOLDERS_SEARCHED)
-    found = [path for files in by_folder for path in files if not path.name.startswith(".")]
-    return [path for path in found[:MAX_FILES_SEARCHED] if path.is_file()]
 
 
 def joined_runs_note(count: int) -> str:

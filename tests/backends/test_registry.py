@@ -150,3 +150,12 @@ def test_another_profilers_binary_file_is_refused_by_its_name(tmp_path, profiler
     for path in (tmp_path, tmp_path / name):
         with pytest.raises(InputError, match=rf"{profiler}.*`command`"):
             read_capture(path)
+
+
+def test_each_file_of_a_series_that_was_left_out_is_named_and_no_file_that_was_read(zoo, trace, tmp_path):
+    for number in (1, 2):
+        shutil.copy(zoo / "window/before.ncu-rep", trace.with_name(f"run{number}.ncu-rep"))
+    trace.with_name("._run1.ncu-rep").write_bytes(b"\0\5\26\7")
+    profile = read_capture(trace.parent)
+    (note,) = [note for note in profile.notes if "left out" in note]
+    assert profile.files == [trace] and "left out: run1.ncu-rep, run2.ncu-rep. " in note

@@ -93,4 +93,5 @@ def read(path: Path) -> Profile | None:
         launches=launch_table(kernel=[each.kernel.name for each in traced], block=[each.block for each in traced]),
         measurements=[each.measurement(launch) for launch, each in enumerate(traced)],
         notes=list(dict.fromkeys(found.notes + notes + _notes(dispatches))),
+        files=found.files,
     )

@@ -9,9 +9,7 @@ from pathlib import Path
 
 from stallwise.backends.amd.att.listing import Line, read_code_json, read_stats, stats_header
 from stallwise.schemas.errors import InputError
-from stallwise.schemas.units import first_few
 
-NAMES_SHOWN = 4
 MAX_DEPTH = 4
 MAX_FOLDERS = 10_000
 MAX_FILES_SNIFFED = 2_000
@@ -20,6 +18,7 @@ SNIFF_BYTES = 256 << 10
 WAVE_NAME = re.compile(r"se\d+_sm\d+_sl\d+_wv\d+\.json")
 DISPATCH_NAME = re.compile(r"agent_(\d+)_dispatch_(\d+)")
 _RAW_DISPATCH = re.compile(r"(\d+)_shader_engine_\d+_(\d+)")
+_LISTINGS = ("code.json", "att_output.csv")  # inside a decoded folder
 _RESULTS = re.compile(r"(.*)results\.(?:json|db)", re.S)
 _SIDE_FILE = re.compile(
     r"(code|filenames|occupancy|realtime|snapshots|wstates\d+|se\d+_\w+|other_simd_\w+|shaderdata_\w+)\.json|source_.+"
@@ -34,6 +33,7 @@ class Found:
     listings: list[Path] = field(default_factory=list)  # a stats CSV or a code.json, without waves
     raw: list[Path] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)  # on what was left out
+    files: list[Path] = field(default_factory=list)  # see Profile.files
 
     def __bool__(self) -> bool:
         return bool(self.decoded or self.listings or self.raw)
@@ -66,7 +66,7 @@ def _is_decoded(folder: Path, names: list[str]) -> bool:
 
 def _decoded_at(folder: Path) -> Found | None:
     if folder.is_dir() and _is_decoded(folder, os.listdir(folder)):
-        return Found(decoded=[folder])
+        return Found(decoded=[folder], files=_files_of([folder], []))
     return None
 
 
@@ -86,15 +86,12 @@ def _dispatch(path: Path) -> tuple[str, ...] | None:
     return name.groups() if name else None
 
 
-def _undecoded(root: Path, decoded: list[Path], others: list[Path]) -> list[str]:
-    """Names the dispatches that have a listing or a raw file, and no folder. A renamed folder may be any of them."""
+def _files_of(decoded: list[Path], others: list[Path]) -> list[Path]:
+    """Less the listings and raw files of dispatches that have no decoded folder. A renamed folder may be of any."""
     known = {_dispatch(folder) for folder in decoded}
-    parts = [path for path in others if path.suffix.lower() in (".att", ".csv")]
-    missing = {each: str(path.relative_to(root)) for path in parts if (each := _dispatch(path)) and each not in known}
-    if None in known or not missing:
-        return []
-    names = first_few(list(missing.values()), NAMES_SHOWN)
-    return [f"Dispatches without a decoded folder were left out: {names}. Pass each alone."]
+    if known and None not in known:
+        others = [path for path in others if (each := _dispatch(path)) is None or each in known]
+    return [*(folder / name for folder in decoded for name in _LISTINGS), *filter(is_part, others)]
 
 
 def search(root: Path, depth: int = MAX_DEPTH) -> Found:
@@ -108,8 +105,8 @@ def search(root: Path, depth: int = MAX_DEPTH) -> Found:
     if not found.decoded:
         likely_first = sorted(others, key=lambda path: path.suffix.lower() != ".csv")
         found.listings = [path for path in likely_first[:MAX_FILES_SNIFFED] if _is_stats(path)]
-    else:
-        found.notes = _undecoded(root, found.decoded, others)
+    if found:
+        found.files = _files_of(found.decoded, others)
     return found
 
 

@@ -148,4 +148,7 @@ def read(path: Path) -> Profile | None:
     for run in runs:
         _label(run, path.parent)
     reading.name_idle_ranks(groups, runs)
-    return assemble(runs, [*reading.left_out(), *reading.notes])
+    profile = assemble(runs, [*reading.left_out(), *reading.notes])
+    found = [source for sources in groups for source in sources]  # of which a database may be another profiler's
+    profile.files = [each.path for each in found if each.kind != Kind.DATABASE or files.looks_like_capture(each.path)]
+    return profile

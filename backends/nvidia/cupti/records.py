@@ -20,7 +20,7 @@ from stallwise.backends.nvidia.cupti.files import (
 from stallwise.backends.nvidia.cupti.losses import CUT_SHORT, Losses, losses_of
 from stallwise.backends.nvidia.cupti.runs import RANKS_BY_GPU, check_one_run, given_ranks, ranks_by_gpu
 from stallwise.backends.nvidia.cupti.tables import ProcessTables, Stacks
-from stallwise.backends.timelines.folders import files_under, listed
+from stallwise.backends.timelines.folders import listed
 from stallwise.backends.timelines.joining import in_order, profile_of
 from stallwise.schemas.counters import Device
 from stallwise.schemas.errors import DamagedError, InputError
@@ -145,11 +145,9 @@ def _profile(path: Path, found: list[ProcessFiles]) -> Profile:
     symbols = {name: symbol for process in working for name, symbol in process.symbols.items()}
     if cut:
         notes.append(f"Left out the work of processes whose facts are empty or cut short: {listed(cut, path)}.")
-    if below := [each for each in files_under(path) if each.suffix == FACTS_SUFFIX and each.parent != path]:
-        notes.append(f"Recordings in subfolders were not read: {listed(below, path)}. Pass each folder on its own.")
     if unrecorded := sum(bool(files.facts["unavailable"]) and not files.last("launched") for files in found):
         notes.append(f"CUPTI could not be used in {unrecorded} of {len(found)} processes, whose work is missing.")
-    return replace(profile_of(timeline, device, notes), symbols=symbols)
+    return replace(profile_of(timeline, device, notes), symbols=symbols, files=[files.path for files in found])
 
 
 def companions(path: Path) -> list[Path]:

@@ -11,7 +11,7 @@ from stallwise.backends.nvidia.nsys.database import Session, read_database
 from stallwise.backends.nvidia.nsys.job import job_profile, session_profile
 from stallwise.backends.ranks import rank_in_name
 from stallwise.backends.text import find_header
-from stallwise.backends.timelines.folders import files_under, listed
+from stallwise.backends.timelines.folders import listed
 from stallwise.schemas.errors import InputError
 from stallwise.schemas.profile import Profile
 
@@ -78,28 +78,19 @@ def _report_name(path: Path) -> str | None:
     return name.removesuffix(form) if form and not name.startswith("._") and path.is_file() else None
 
 
-def _not_read(folder: Path, reports: Mapping[str, Path]) -> list[str]:
+def _stale_notes(folder: Path, forms: Mapping[Path, Path]) -> list[str]:
     """Another form of a report that was read is the same capture, unless it was written well after."""
-    unread, newer = [], []
-    for path in files_under(folder):
-        if (name := _report_name(path)) is None and not looks_like_capture(path):
-            continue
-        if name is None or path.parent != folder or name not in reports:
-            unread.append(path)
-        elif path.suffix in report.SUFFIXES and path.stat().st_mtime > reports[name].stat().st_mtime + MAX_COPYING_S:
-            newer.append(path)
-    notes = []
-    if unread:
-        notes.append(
-            f"Left out {listed(unread, folder)}: empty, packed, in a subfolder or not named as nsys names its exports. "
-            "Pass one on its own to read it or to see why."
-        )
-    if newer:
-        notes.append(
-            f"The export that was read is older than its report, and may be of an earlier run: "
-            f"{listed(newer, folder)}. Export it again, or pass the report."
-        )
-    return notes
+    newer = [
+        path
+        for path, used in forms.items()
+        if path.suffix in report.SUFFIXES and path.stat().st_mtime > used.stat().st_mtime + MAX_COPYING_S
+    ]
+    if not newer:
+        return []
+    return [
+        f"The export that was read is older than its report, and may be of an earlier run: {listed(newer, folder)}. "
+        "Export it again, or pass the report."
+    ]
 
 
 def _read_folder(folder: Path) -> Profile | None:
@@ -112,7 +103,9 @@ def _read_folder(folder: Path) -> Profile | None:
             if path.name.endswith(form) and (name := _report_name(path)) is not None and _is_export(path):
                 reports.setdefault(name, path)
     if profile := _read_reports(folder, reports):
-        profile.notes[:0] = _not_read(folder, reports)
+        forms = {path: reports[name] for path in files if (name := _report_name(path)) is not None and name in reports}
+        profile.files = list(forms)
+        profile.notes[:0] = _stale_notes(folder, forms)
     return profile
 
 

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from pathlib import Path
 
@@ -212,7 +212,8 @@ def read(path: Path) -> Profile | None:
         files = [each for form in FORMS for each in sorted(path.glob(f"*{form}")) if is_named_as_summary(each)]
         if len({each.name.removesuffix(form) for each in files for form in FORMS if each.name.endswith(form)}) > 1:
             raise InputError(f"{path} holds the `nsys stats` summaries of several runs. Pass one of these files.")
-        return read(files[0]) if files and files[0].is_file() else None
+        profile = read(files[0]) if files and files[0].is_file() else None
+        return profile and replace(profile, files=files)
     if (profile := read_summary(path)) is None and _is_other_summary(path):
         raise InputError(f"{path} is a summary from `nsys stats` in which no table lists a kernel. {_AGAIN}")
     return profile

@@ -2,13 +2,16 @@
 
 import os
 from collections.abc import Iterable, Mapping
+from itertools import islice
 from pathlib import Path
 
+from stallwise.backends.folder_walk import files_by_folder
 from stallwise.backends.timelines.chrome_trace.document import HEAD_BYTES, head_of, is_trace
 from stallwise.backends.timelines.chrome_trace.events import Trace
-from stallwise.backends.timelines.folders import files_under, listed, share_time
+from stallwise.backends.timelines.folders import listed, share_time
 from stallwise.schemas.errors import InputError
 
+MAX_STUMPS = 2000
 XPLANE_SUFFIX = ".xplane.pb"
 _TRACE_SUFFIXES = (".json", ".gz", ".tmp")  # Kineto renames its file once it is whole
 _NAMED_AS_TRACES = (".trace.json", ".trace.json.gz")
@@ -64,7 +67,7 @@ def _is_stump(path: Path) -> bool:
 
 
 def traces_in(folder: Path) -> tuple[list[Path], list[Path], list[Path]]:
-    """The traces, files beside them that are too damaged to tell, and traces in places that are not read.
+    """The traces, files beside them that are too damaged to tell, and copies of the traces.
 
     None beside a kernel profiler's files.
     """
@@ -82,10 +85,10 @@ def traces_in(folder: Path) -> tuple[list[Path], list[Path], list[Path]]:
                 for path in sorted(set(files) - set(traces))
                 if _without_digits(path) in patterns or path.name.endswith(_NAMED_AS_TRACES) or _is_stump(path)
             ]
-            others = [path for path in files_under(folder) if path not in traces and not _is_packed_copy(path)]
-            originals = [path for path in traces if path.name != _PERFETTO_COPY]
-            return originals or traces, unknown, list(filter(is_trace_file, others))
-    if (files := [path for path in files_under(folder) if path not in xplanes]) and all(map(_is_stump, files)):
+            originals = [path for path in traces if path.name != _PERFETTO_COPY] or traces
+            return originals, unknown, [*set(traces) - set(originals), *filter(_is_packed_copy, paths)]
+    below = (path for files in files_by_folder(folder) for path in files if path.is_file())
+    if (files := [path for path in islice(below, MAX_STUMPS) if path not in xplanes]) and all(map(_is_stump, files)):
         return [], files, []
     if xplanes:
         raise xplane_refusal(xplanes[0])

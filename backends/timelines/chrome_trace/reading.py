@@ -3,6 +3,7 @@
 import gc
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import msgspec
@@ -129,7 +130,7 @@ def _profile(traces: Sequence[Trace], notes: list[str]) -> Profile:
 
 
 def _read_folder(folder: Path) -> Profile | None:
-    paths, unknown, elsewhere = files.traces_in(folder)
+    paths, unknown, copies = files.traces_in(folder)
     if not (paths or unknown):
         return None
     traces: dict[Path, Trace] = {}
@@ -154,19 +155,16 @@ def _read_folder(folder: Path) -> Profile | None:
     if not traces and len(joined) > 1:
         raise InputError(f"{folder} holds several merged traces: {listed(joined, folder)}. Pass one file.")
     chosen = list(traces.values()) or joined.popitem()[1]
-    elsewhere = [*joined, *elsewhere]
 
     notes = []
     if failures:
         notes.append(f"Left out {len(failures)} of the folder's {len(paths) + len(unknown)} traces. {reasons}")
-    if elsewhere:
-        notes.append(f"Other traces in the folder were not read: {listed(elsewhere, folder)}. Pass each on its own.")
     in_rank_order = sorted(chosen, key=lambda trace: trace.rank or 0)
     if (world_size := in_rank_order[0].world_size or 0) > len(chosen):
         notes.append(f"The traces cover {len(chosen)} of the job's {world_size} ranks.")
     if len(traces) > 1 and not files.overlap_in_time(in_rank_order):
         notes.append(APART_IN_TIME)
-    return _profile(in_rank_order, notes)
+    return replace(_profile(in_rank_order, notes), files=[*set(paths) - set(joined), *unknown, *copies])
 
 
 def read(path: Path) -> Profile | None:

@@ -10,6 +10,7 @@ from support.att_traces import CONTEXT, JUMP, MESSAGE, SALU, SCALE, VALU, Wave, 
 from stallwise.backends.amd import att
 from stallwise.backends.amd.att import decoder, waves
 from stallwise.backends.amd.sources import parse_frames
+from stallwise.backends.registry import read_capture
 from stallwise.schemas.errors import InputError
 from stallwise.schemas.profile import Frame
 
@@ -296,7 +297,7 @@ def test_what_a_folder_holds_of_other_dispatches_or_runs_is_named(tmp_path):
     shutil.copy(folder / WAVE_FILE, folder / "se0_sm3_sl0_wv9.json")
     shutil.rmtree(write_trace(tmp_path, dispatch=2))
     (tmp_path / "node/1_7_shader_engine_0_3.att").write_bytes(b"raw")
-    notes = " ".join(att.read(tmp_path).notes)
+    notes = " ".join(read_capture(tmp_path).notes)
     assert all(name in notes for name in ("wv9.json", "dispatch_2.csv", "engine_0_3.att"))
 
 

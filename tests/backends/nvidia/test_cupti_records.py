@@ -9,7 +9,7 @@ import pytest
 
 from stallwise.backends.nvidia.cupti import records
 from stallwise.backends.nvidia.cupti.files import EVENT, EVENTS_SUFFIX, FACTS_SUFFIX, Type
-from stallwise.backends.registry import companions
+from stallwise.backends.registry import companions, read_capture
 from stallwise.schemas.errors import InputError
 from stallwise.schemas.timeline import NO_ROW
 
@@ -199,7 +199,7 @@ def test_ranks_on_nodes_whose_clocks_differ_are_one_run(files):
 
 def test_a_recording_in_a_subfolder_is_named(files, timelines):
     shutil.copytree(timelines / "transpose_slow", files[0].parent / "earlier")
-    assert "earlier/" in records.read(files[0].parent).notes[0]
+    assert "earlier/" in read_capture(files[0].parent).notes[0]
 
 
 @pytest.mark.parametrize(("which", "cause"), [(0, "several recordings"), (1, "far more than its process recorded")])
