@@ -30,12 +30,10 @@ class Kernel:
     address: int | None  # of its first instruction, as thread traces and PC samples count
     size_bytes: int | None
     vector_registers: int | None  # on gfx90a and later, the accumulation registers are included
-    accumulation_registers: int | None
     scalar_registers: int | None
     lds_bytes: int | None  # static only: a launch can add more
     scratch_bytes: int | None  # per thread
     wave_size: int | None
-    max_block_size: int | None
 
 
 class _Span(NamedTuple):
@@ -151,12 +149,10 @@ def _kernel(entry: dict[str, Any], functions: dict[str, tuple[int, int]]) -> Ker
         address=address,
         size_bytes=size,
         vector_registers=figure(".vgpr_count"),
-        accumulation_registers=figure(".agpr_count"),
         scalar_registers=figure(".sgpr_count"),
         lds_bytes=figure(".group_segment_fixed_size"),
         scratch_bytes=figure(".private_segment_fixed_size"),
         wave_size=figure(".wavefront_size"),
-        max_block_size=figure(".max_flat_workgroup_size"),
     )
 
 

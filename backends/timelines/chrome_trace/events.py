@@ -98,10 +98,7 @@ def direction_of(copy_name: str) -> Direction | None:
 def args_of(events: Sequence[Event], kind: type[Args]) -> list[Args]:
     text = b"[" + b",".join([event.args for event in events]) + b"]"
     wanted: Any = list[kind | None]  # type: ignore[valid-type]
-    try:
-        found = msgspec.json.decode(text, type=wanted, strict=False)
-    except UnicodeDecodeError:
-        found = msgspec.json.decode(text.decode(errors="replace"), type=wanted, strict=False)
+    found = msgspec.json.decode(text.decode(errors="replace"), type=wanted, strict=False)
     empty = kind()
     return [empty if each is None else each for each in found]
 
