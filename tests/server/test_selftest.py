@@ -2,6 +2,7 @@
 
 import getpass
 import json
+import os
 import re
 import shutil
 import signal
@@ -10,11 +11,14 @@ import subprocess
 import sys
 import tomllib
 from pathlib import Path
+from textwrap import indent
+from urllib.parse import quote
 
 import pytest
 from support.stand_ins.selftest_machine import RECORDED_LINE, Play, install_amd, install_nvidia
 
 from stallwise.hosts.local import Host
+from stallwise.schemas.plain_text import harmless
 from stallwise.server.cli import main
 from stallwise.server.commands.selftest import program
 from stallwise.server.commands.selftest.privacy import Scrubber
@@ -185,13 +189,14 @@ def test_the_file_holds_nothing_private(machine, selftest, monkeypatch, tmp_path
     gossip = f"carol99 on {socket.gethostname()} has {token} in {tmp_path}/carol99/x; {uuid}; Serial Number: 16529220"
     machine(vendor, Play(gossip=gossip, card_id="77665544"))
     planted = {"API_TOKEN": token, "PIN": "zq7", "USER": "carol99", "HOME": str(tmp_path / "carol99")}
-    for name, value in {**planted, "STALLWISE_HOME": str(tmp_path / "carol99/store")}.items():
+    lines = {"RECOVERY_CODES": "the codes\nxk42\r\n  vq93\n"}
+    for name, value in {**planted, **lines, "STALLWISE_HOME": str(tmp_path / "carol99/store")}.items():
         monkeypatch.setenv(name, value)
     code, printed, shared = selftest()
     assert code == 0, printed
     assert "<name> on <name> has <value>" in shared  # so the logs that held them are there
     private = [*planted.values(), "API_TOKEN", uuid[4:12], "16529220", "77665544", tmp_path.name, sys.prefix]
-    assert [each for each in private if each in shared] == []
+    assert [each for each in [*private, "xk42", "vq93"] if each in shared] == []
     assert not re.search(rf"\b({re.escape(socket.gethostname())}|{getpass.getuser()})\b", shared)
 
 
@@ -228,3 +233,51 @@ def test_nvcc_builds_the_kernel_with_its_known_answers(tmp_path):
     assert f"tile[{program.SHARED_BYTES}]" in ptx
     lines = {re.findall(r"\.loc\s+1 (\d+)", ptx[: found.start()])[-1] for found in re.finditer(r"ld\.shared", ptx)}
     assert {f"{program.SOURCE}:{line}" for line in lines} == {program.faulty_line()}
+
+
+def scrubbed(text, monkeypatch, **variables):
+    monkeypatch.setattr(os, "environ", variables)
+    return Scrubber(Path("/scratch/s"), [], []).text(text)
+
+
+@pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r", "\u2028", "\n\t  "])
+@pytest.mark.parametrize(
+    "printed",
+    [
+        str,
+        repr,
+        ascii,
+        json.dumps,
+        harmless,
+        lambda value: repr(value.encode()),
+        lambda value: indent(value, "[rank 0] "),
+    ],
+)
+def test_no_line_of_a_value_is_left_however_it_is_printed(line_end, printed, monkeypatch):
+    value = line_end.join(["zq7", "the codes", "k9", "4711", "j\xfcrgen", "z$q!", "zq8"])
+    shown = scrubbed(f"before {printed(value)} after", monkeypatch, CODES=value)
+    assert re.fullmatch(r"before .* after", shown, re.S)
+    assert not re.search(r"zq|codes|k9|4711|rgen|z\$q", shown), shown
+
+
+@pytest.mark.parametrize(
+    ("value", "text", "shown"),
+    [
+        ("zq7", "the pin is ZQ7.", "the pin is <value>."),
+        ("a\nmemory\n7", "  memory", "  <value>"),
+        ("a\nmemory\n7", "Its last output: a | memory | 7", "Its last output: <value> | <value> | <value>"),
+        ("a\nmemory\n7", "['memory', '7']", "['<value>', '<value>']"),
+        ("a\nmemory\n7", "got a memory 7", "got <value>"),
+        ("a\nmemory\n7", "out of memory after 7 runs", None),
+        (r"zq7\nzq8", "zq8", "<value>"),
+        ("zq7\nzq8", quote("zq7\nzq8"), "<value>"),
+        ("zq7\nzq8", "\x1b[31mzq8\x1b[0m", "\x1b[31m<value>\x1b[0m"),
+        ("postgres://erin:zq7xk@db/main", "zq7xk was refused for erin", "<value> was refused for <value>"),
+        ('{"password": "z$q!", "id": 99123}', "z$q! and 99123", "<value> and <value>"),
+        ("tok_9f8e7d6c5b4a39281706", "cut at 9f8e7d6c5b...", "cut at <value>..."),
+        ("13.0.88:/usr/lib/cuda:gfx942:120", "cuda 13.0.88 in /usr/lib on gfx942, 120 us", None),
+        ("true", "true", None),
+    ],
+)
+def test_parts_of_a_value_go_and_common_words_stay(value, text, shown, monkeypatch):
+    assert scrubbed(text, monkeypatch, SETTING=value) == (shown or text)

@@ -10,14 +10,13 @@ from pathlib import Path
 from typing import Any
 
 from stallwise.hosts.local import Host
+from stallwise.server.commands.selftest.variables import LONG, PLACEHOLDER, Values
 
-MIN_VALUE_CHARACTERS = 8  # a shorter value of a variable, such as "1" or "true", occurs by chance
 _MARK = "known-as "
 _PRINT_NAMES = (
     f"import getpass, os, socket\nfor name in socket.gethostname, lambda: os.path.expanduser('~'), getpass.getuser:\n"
     f"    print({_MARK!r} + name(), flush=True)"
 )
-_VERSION = re.compile(r"\d+(\.\d+){1,2}")
 _SYSTEM_FOLDERS = r"(?:usr|lib|lib64|bin|dev|proc|sys|etc|opt/(?:rocm|cuda|nvidia)[\w.-]*)(?![^/\s])"
 _PATTERNS = [
     (r"\b(?:GPU|MIG)-[0-9a-fA-F][0-9a-fA-F-]{7,}|\b[0-9a-fA-F]{8}(?:-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}\b", "<id>"),
@@ -46,15 +45,14 @@ def _own_names() -> list[str]:
 
 class Scrubber:
     def __init__(self, scratch: Path, launcher: Iterable[str], other_names: Iterable[str]) -> None:
-        lines = [line for value in os.environ.values() for line in value.splitlines()]  # as the logs are split
-        values = [line for line in lines if len(line) >= MIN_VALUE_CHARACTERS and not _VERSION.fullmatch(line)]
+        self._values = Values(os.environ.values())
         names = [*_own_names(), *other_names]
         names += [name.partition(".")[0] for name in names]
         # A launcher's arguments name hosts, containers and accounts.
         parts = [part for word in launcher for part in re.split(r"[=@,:]", word)]
         names += [part for part in parts if re.match(r"[^-].*[A-Za-z]|[A-Za-z]", part)]
         self._names = {
-            **dict.fromkeys(values, "<value>"),
+            **dict.fromkeys(self._values.long_texts, PLACEHOLDER),
             **{name: "<name>" for name in names if len(name) > 1},
             str(scratch): "<selftest>",
         }
@@ -65,13 +63,13 @@ class Scrubber:
     def _pattern(name: str) -> str:
         """A short name counts only as a whole word."""
         text = re.escape(name)
-        return text if len(name) >= MIN_VALUE_CHARACTERS else rf"(?<![A-Za-z0-9]){text}(?![A-Za-z0-9])"
+        return text if len(name) >= LONG else rf"(?<![A-Za-z0-9]){text}(?![A-Za-z0-9])"
 
     def text(self, text: str) -> str:
         text = self._any_name.sub(lambda found: self._placeholder(found[0]), text)
         for pattern, replacement in _PATTERNS:
             text = re.sub(pattern, replacement, text)
-        return text
+        return self._values.without_parts(text)  # last, because a pattern would miss a text with a word gone
 
     def _placeholder(self, name: str) -> str:
         """A path stays a path, so that the folders below it go too, unless it is the self-test's own."""
