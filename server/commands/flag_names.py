@@ -1,11 +1,11 @@
 """Our messages name arguments as MCP does. Here they name the flags instead, and users' text stays as it is."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from stallwise.schemas.plain_text import harmless_copy
-from stallwise.server.commands.syntax import Syntax, flag_of
+from stallwise.server.commands.syntax import flag_of
 
 _OUTPUT = r"(?:\b(?:said|says|output|printed|ended):|\n)(?s:.*)"  # what a program printed comes last
 _QUOTATION = r"""(?<![\w=])(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")"""
@@ -14,12 +14,12 @@ _NAME = r"`(?P<marked>\w+)`|(?<![^\s(])(?P<bare>\w+_\w+|\w+(?==))(?:=true\b|(?==
 _REMEDY = re.compile(r"(?i)(?<!\S)(ask|capture again|check|choose|give|leave|lower|name|pass|raise|say|use) ")
 
 
-def with_flags(text: str, syntax: Syntax) -> str:
+def with_flags(text: str, names: Collection[str]) -> str:
     """For a text that is wholly ours, such as a description or the faults in the arguments."""
 
     def flag(found: re.Match[str]) -> str:
         name = found["marked"] or found["bare"] or found["faulty"]
-        return flag_of(name) if name in syntax.fields else found[0]
+        return flag_of(name) if name in names else found[0]
 
     return re.sub(rf"(?:^|(?<=; ))(?P<faulty>\w+)(?=: )|{_NAME}", flag, text)
 
@@ -32,19 +32,19 @@ def _texts(value: Any) -> list[str]:
     return [value] if isinstance(value, str) else []
 
 
-def message_with_flags(text: str, syntax: Syntax, given: Mapping[str, Any]) -> str:
+def message_with_flags(text: str, names: Collection[str], given: Mapping[str, Any]) -> str:
     """For a text that may quote the user's words, names from a capture and a program's output.
 
     A kernel may be called `top_n`, so a bare name is ours only in a remedy, or if the user gave that argument.
     Where it is in doubt, the name stays.
     """
-    theirs = [each for each in harmless_copy(_texts(given)) if any(name in each for name in syntax.fields)]
+    theirs = [each for each in harmless_copy(_texts(given)) if any(name in each for name in names)]
     kept = "|".join([*map(re.escape, sorted(theirs, key=len, reverse=True)), _OUTPUT, _QUOTATION])
 
     def flag(found: re.Match[str]) -> str:
         name, sentence = found["marked"] or found["bare"], text[: found.start()].rpartition(". ")[2]
         _, colon, clause = sentence.rpartition(": ")  # a colon may start a list of their names
         is_ours = found["marked"] or _REMEDY.search(clause) or (name in given and not colon)
-        return flag_of(name) if name in syntax.fields and is_ours else found[0]
+        return flag_of(name) if name in names and is_ours else found[0]
 
     return re.sub(f"{kept}|{_NAME}", flag, text)

@@ -42,6 +42,5 @@ def how_to_run(syntax: Syntax, words: Sequence[str], arguments: dict[str, Any]) 
     if not source or not source.keys() <= syntax.fields.keys():
         return ""
     others = {name: value for name, value in arguments.items() if name not in (CAPTURE, "env")}  # env may hold secrets
-    how = "put it after `--`" if PROGRAM in source else "give it as --function"
-    again = ", and add --env as before" if "env" in arguments else ""
-    return f"To run it, {how}{again}:\n  {syntax.written(others | source)}"
+    again = ", with --env as before" if "env" in arguments else ""
+    return f"To run it, use this{again}:\n  {syntax.written(others | source)}"

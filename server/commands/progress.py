@@ -13,6 +13,7 @@ from rich.table import Column
 from stallwise.schemas.plain_text import harmless
 
 REPEAT_EVERY_S = 30.0
+OTHER_COLUMNS = 14  # the spinner, the time, and room for a ^C, which would otherwise wrap and leave the line behind
 
 Report = Callable[[str], None]
 
@@ -24,11 +25,11 @@ def _one_line(stage: str) -> str:
 @contextmanager
 def _on_terminal(console: Console, first: str) -> Iterator[Report]:
     """One line, which is gone at the end."""
-    stage = TextColumn("{task.description}", markup=False, table_column=Column(no_wrap=True, ratio=1))
+    column = Column(no_wrap=True, max_width=max(console.width - OTHER_COLUMNS, 1))
+    stage = TextColumn("{task.description}", markup=False, table_column=column)
     with Progress(
         *(SpinnerColumn(), TimeElapsedColumn(), stage),
         console=console,
-        expand=True,
         transient=True,
         redirect_stdout=sys.stdout.isatty(),  # it prints above the line, but on standard error
     ) as line:

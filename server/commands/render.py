@@ -205,7 +205,7 @@ def _print_rows(console: Console, rows: list[Record], indent: int) -> None:
 
 def _print_step(console: Console, step: Next) -> None:
     syntax, arguments = Syntax(TOOLS[str(step.tool)]), step.arguments or {}
-    _print(console, _text(message_with_flags(step.why, syntax, arguments), "dim"), GAP)
+    _print(console, _text(message_with_flags(step.why, syntax.fields, arguments), "dim"), GAP)
     console.print(_text(" " * 2 * GAP + syntax.written(arguments)), soft_wrap=True)  # unbroken, to be pasted
 
 

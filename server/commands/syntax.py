@@ -109,12 +109,12 @@ class Syntax:
 
     def written(self, arguments: Mapping[str, Any]) -> str:
         """The call, for a shell. Where the user must still supply a value, its name stands in capitals."""
-        given = {name: self.placeholder(name) for name in self.required if name != PROGRAM}
-        given |= {name: value for name, value in arguments.items() if value is not None}
+        given = {name: value for name, value in arguments.items() if value is not None}
+        missing = {name: self.placeholder(name) for name in self.required if name not in (*given, PROGRAM)}
         plain = [name for name, value in given.items() if isinstance(value, str) and not value.startswith("-")]
         operands = [given.pop(name) for name in self.operands if name in plain]
         program = given.pop(PROGRAM) if isinstance(given.get(PROGRAM), list) else []
         if self.takes_program and not any(arguments.get(name) for name in SOURCES):
             program = ["PROGRAM"]
-        flags = [word for name, value in given.items() for word in self._with_flag(name, value)]
+        flags = [word for name, value in (given | missing).items() for word in self._with_flag(name, value)]
         return for_shell(["stallwise", self.name, *operands, *flags, *(["--", *program] if program else [])])

@@ -31,11 +31,11 @@ def _run(syntax: Syntax, options: argparse.Namespace) -> int:
             reply = call(tool.name, given, progress)
     except StallwiseError as error:
         advice = how_to_run(syntax, [given[CAPTURE]], given) if CAPTURE in given else ""
-        raise StallwiseError(f"{message_with_flags(str(error), syntax, given)}\n{advice}".strip()) from None
+        raise StallwiseError(f"{message_with_flags(str(error), syntax.fields, given)}\n{advice}".strip()) from None
     if options.json:
         print(harmless_json(reply.model_dump_json()))
     else:
-        warnings = [message_with_flags(warning, syntax, given) for warning in reply.warnings]
+        warnings = [message_with_flags(warning, syntax.fields, given) for warning in reply.warnings]
         print_reply(reply.model_copy(update={"warnings": warnings}))
     if reply.image_png and not getattr(reply, "plot_file", None):
         print("To save the picture, use `stallwise write-report`.", file=sys.stderr)
@@ -44,7 +44,7 @@ def _run(syntax: Syntax, options: argparse.Namespace) -> int:
 
 def _parser(syntax: Syntax) -> Parser:
     tool, examples = syntax.tool, examples_of(syntax.name, syntax)
-    parser = Parser(f"stallwise {syntax.name}", with_flags(tool.description, syntax), examples, syntax.forms)
+    parser = Parser(f"stallwise {syntax.name}", with_flags(tool.description, syntax.fields), examples, syntax.forms)
     parser.set_defaults(run=partial(_run, syntax))
     parser.add_argument("--json", action="store_true", help="Print the reply as JSON.")
     if tool.gate:
@@ -58,7 +58,7 @@ def _parser(syntax: Syntax) -> Parser:
 def _check(parser: Parser, syntax: Syntax, given: dict[str, Any]) -> None:
     if missing := next((name for name in syntax.required if name not in given), None):
         shown = syntax.placeholder(missing) if missing in syntax.operands else flag_of(missing)
-        about = with_flags(syntax.fields[missing].description or "", syntax)
+        about = with_flags(syntax.fields[missing].description or "", syntax.fields)
         parser.error("give a program after `--`." if missing == PROGRAM else f"{shown} is missing. {about}")
     try:
         check_arguments(syntax.tool, given)
@@ -66,7 +66,7 @@ def _check(parser: Parser, syntax: Syntax, given: dict[str, Any]) -> None:
         faults = str(error).removeprefix(f"Bad arguments for {syntax.tool.name}: ")
         if all(f"`{name}`" in faults for name in SOURCES):
             faults = "give exactly one of a capture (a file, a folder or an id), a program after `--`, and --function."
-        parser.error(with_flags(faults, syntax))
+        parser.error(with_flags(faults, syntax.fields))
 
 
 def parse_call(syntax: Syntax, words: list[str]) -> argparse.Namespace:

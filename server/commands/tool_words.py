@@ -42,8 +42,10 @@ def _items(text: str, field: FieldInfo) -> list[Any]:
 
 def add_flags(parser: Parser, syntax: Syntax) -> None:
     for name, field in syntax.fields.items():
-        about = with_flags(field.description or "", syntax)
-        about += f" Default: {field.default}." if not field.is_required() and field.default else ""
+        about = with_flags(field.description or "", syntax.fields)
+        about += (
+            f" Default: {str(field.default).removesuffix('.0')}." if not field.is_required() and field.default else ""
+        )
         options: dict[str, Any] = {"metavar": name.upper().rpartition("_")[2]}
         if type_of(field) is bool:
             options = {"action": "store_true"}
@@ -94,7 +96,7 @@ def _refuse_program(parser: Parser, syntax: Syntax, words: list[str], left: list
         left, ours = words[start:], {parser.respelled(word).partition("=")[0] for word in words[:start]}
         given = {name: value for name, value in given.items() if flag_of(name) in ours}
     if advice := how_to_run(syntax, left, given):
-        parser.error(f"{left[0]!r} is a program. {advice}")
+        parser.error(f"{left[0]!r} is a program, which goes after `--`. {advice}")
 
 
 def _place_operands(parser: Parser, syntax: Syntax, operands: list[str], given: dict[str, Any]) -> None:

@@ -85,6 +85,7 @@ def commands_in(text):
         ("benchmark --baseline a b --candidates c", {"baseline": "a", "candidates": ["b", "c"]}),
         ("write-report --output_dir out a.csv", {"profile": "a.csv", "output_dir": "out"}),
         ("wait-for-job j-1 --cancel", {"job_id": "j-1", "cancel": True}),
+        ("read-guide slow-model", {"topic": "slow-model"}),
     ],
 )
 def test_what_people_type(line, meant, folder):
@@ -209,7 +210,7 @@ def test_a_next_step_reads_back_as_the_same_call(tool, given, read, capsys):
     ],
 )
 def test_messages_name_flags_and_keep_the_users_text(given, message, shown):
-    assert message_with_flags(message, Syntax(TOOLS["profile_application"]), given) == (shown or message)
+    assert message_with_flags(message, TOOLS["profile_application"].arguments.model_fields, given) == (shown or message)
 
 
 def test_a_log_gets_each_stage_once_and_again_while_it_lasts(monkeypatch):
@@ -267,3 +268,13 @@ def test_what_is_given_as_a_capture_is_never_run(word, meant, folder, capsys):
 def test_a_tools_error_names_the_flag(capsys):
     assert main(["diagnose", REPORT, "--kernel-filter", "top_n("]) == 1
     assert "--kernel-filter 'top_n('" in capsys.readouterr().err
+
+
+def test_a_guide_is_pointed_to_and_printed_as_it_is(capsys):
+    assert main(["diagnose", REPORT]) == 0
+    (suggested,) = [each for each in commands_in(capsys.readouterr().out) if "uncoalesced" in each]
+    assert main(shlex.split(suggested)) == 0
+    page = Path(__file__).parents[2] / "skills/bottleneck-analysis/references/causes.md"
+    printed = capsys.readouterr().out
+    assert printed.startswith("## uncoalesced_access\n")
+    assert printed in page.read_text()

@@ -15,6 +15,7 @@ from stallwise.hosts.local import split_command
 from stallwise.profiles.store import Store
 from stallwise.schemas.errors import InputError
 from stallwise.schemas.plain_text import harmless
+from stallwise.server.commands.flag_names import message_with_flags
 from stallwise.server.commands.progress import showing_progress
 from stallwise.server.commands.selftest.checks import run_checks
 from stallwise.server.commands.selftest.evidence import files_in
@@ -24,6 +25,7 @@ from stallwise.server.commands.selftest.session import Session
 from stallwise.tools.common.arguments import RunArguments
 
 _INDENT = " " * 9
+_FLAGS = ("gpu", "launcher", "timeout_s")
 
 
 def _print_check(check: Check) -> None:
@@ -33,7 +35,7 @@ def _print_check(check: Check) -> None:
     elif check.got:
         line += f": {check.got}"
     if check.reason:
-        line += "\n" + textwrap.indent(check.reason, _INDENT)
+        line += "\n" + textwrap.indent(message_with_flags(check.reason, _FLAGS, {}), _INDENT)
     print(harmless(line), flush=True)
 
 
