@@ -70,7 +70,7 @@ class _Blocks:
 
     def _tally_of_lines(self, text: bytes) -> Any:
         """Parses each distinct line once, less the digits that it starts with. Hashing is cheaper than parsing."""
-        lines = arrow_compute.split_pattern(pa.scalar(text), b"\n").values[: -1 if text.endswith(b"\n") else None]
+        lines = arrow_compute.split_pattern(pa.array([text]), b"\n").values[: -1 if text.endswith(b"\n") else None]
         distinct, counts = arrow_compute.ascii_ltrim(lines.view(pa.string()), "0123456789").value_counts().flatten()
         self._repeats = len(lines) >= MIN_REPEATS * len(distinct)
         block = self._plain(b"\n".join(distinct.view(pa.binary()).to_pylist()))
