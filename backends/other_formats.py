@@ -25,6 +25,11 @@ _WRAPPED = [
 ]
 # Some would pass for traces of torch.profiler or JAX.
 _OTHER_PROFILES = [
+    (
+        rb'# Bottleneck Analysis Report|\{\s*"otherData":\s*\{\s*"writtenBy":\s*"stallwise',
+        "a file of write_report, made for reading",
+        "Pass the capture or the profile_id that the report was made from.",
+    ),
     (rb'\[\s*\{(?=.*"children"\s*:).*"frame"\s*:\s*\{', *_PROTON),
     (rb'\{(?=.*"traceEvents").*"call_stack"\s*:\s*\[\s*("ROOT"|\])', *_PROTON),
     (rb'\{(?=.*"traceEvents").*("name"\s*:\s*"Allocators"|"cat"\s*:\s*"Op")', *_TENSORFLOW),

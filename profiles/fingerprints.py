@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from stallwise.backends.registry import companions
 from stallwise.schemas.errors import InputError
+from stallwise.schemas.report import REPORT_FILES, TEXT
 
 MAX_FOLDER_FILES = 200_000
 CONTENT_BYTES = 4 << 20  # a larger capture is sampled evenly, in blocks
@@ -42,7 +43,13 @@ def _files_of(path: Path) -> list[str]:
     """As strings, because a thread trace has thousands."""
     if not path.is_dir():
         return [str(path)]
-    walk = (f"{folder}/{name}" for folder, _, names in os.walk(path) for name in names)
+    walk = (
+        f"{folder}/{name}"
+        for folder, _, names in os.walk(path)
+        for of_report in [REPORT_FILES if TEXT in names else ()]  # a report beside a capture does not change it
+        for name in names
+        if name not in of_report
+    )
     if len(files := list(islice(walk, MAX_FOLDER_FILES + 1))) > MAX_FOLDER_FILES:
         raise InputError(f"{path} holds over {MAX_FOLDER_FILES:,} files. Pass the folder of one capture.")
     return files

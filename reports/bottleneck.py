@@ -1,54 +1,24 @@
-"""bottleneck_report.md."""
+"""bottleneck_report.md: the answer, then what to change, then the evidence."""
 
 from dataclasses import dataclass
+from pathlib import PurePosixPath
 
-from stallwise.analysis.launches.selection import Subject
-from stallwise.analysis.roofline import peaks
-from stallwise.analysis.roofline.position import unit_name
-from stallwise.analysis.roofline.stop import AT_ROOF, LIKE_A_COPY
-from stallwise.analysis.roofline.tables import Unit
-from stallwise.reports.gain_text import gain_range, proviso
-from stallwise.reports.markdown import bullets, code, prose, table
-from stallwise.reports.roofline_text import bound, headroom, nearer_roof
-from stallwise.schemas.counters import Counters, Device
-from stallwise.schemas.findings import UNEXPLAINED, Diagnosis, Evidence, Finding
-from stallwise.schemas.hotspots import Hotspot
+from stallwise.analysis.overview import Overview
+from stallwise.reports.gain_text import gain_range
+from stallwise.reports.kernel_sections import KernelSections
+from stallwise.reports.markdown import bullets, code, duration, prose, table
+from stallwise.schemas.findings import ROOF_CAUSES, UNEXPLAINED, Evidence, Finding
 from stallwise.schemas.plain_text import harmless
-from stallwise.schemas.program import CallSite, PhaseTime, ProgramTime
-from stallwise.schemas.roofline import Bottleneck, Metrics, Roofline
-from stallwise.schemas.units import format_number
+from stallwise.schemas.program import CallSite, PhaseTime
+from stallwise.schemas.report import ROOFLINE_PICTURE, TIMELINE_PICTURE, TRACE
+from stallwise.schemas.units import format_number, format_speedup
 
-PICTURE, STEP_PICTURE = "roofline.png", "timeline.png"
-MAX_HOTSPOTS = 5
-MAX_STALLS = 3
-
-_EVIDENCE = {
-    "sm_throughput_pct": "SM throughput",
-    "dram_throughput_pct": "DRAM throughput",
-    "l2_throughput_pct": "L2 throughput",
-    "l1_throughput_pct": "L1 throughput",
-    "l2_hit_rate_pct": "L2 hit rate",
-    "load_efficiency_pct": "Global load efficiency",
-    "matrix_utilization_pct": "$Tensor_core utilisation",
-    "gpu_utilization_pct": "GPU utilisation",
-    "occupancy_pct": "Achieved occupancy",
-    "occupancy_limit_pct": "Occupancy limit",
-}
-# For a kernel in which no single cause was found: a direction, and what to search for.
-_DIRECTIONS: dict[Bottleneck | None, tuple[str, str]] = {
-    "memory": (
-        "Move fewer bytes through the full unit: reuse data, fuse neighbouring kernels, or use narrower types.",
-        "kernel fusion, tiling, coalescing, vectorized loads",
-    ),
-    "compute": (
-        "Issue fewer instructions to the full unit: simplify the arithmetic, or use $tensor_cores or narrower types.",
-        "tensor cores, MFMA, mixed precision, strength reduction",
-    ),
-    "latency": (
-        "Keep more work in flight: more resident $warps, wider loads, or loads issued ahead of their use.",
-        "latency hiding, occupancy, software pipelining, prefetch",
-    ),
-    None: ("Collect hardware counters first: pass `command` in place of this profile.", "roofline, hardware counters"),
+MAX_ROWS = 8
+_WALL_TIME = {
+    "gpu_pct": "The GPU computes",
+    "transfer_pct": "The GPU only copies",
+    "communication_pct": "The GPU only communicates, or waits for a peer",
+    "host_pct": "The GPU is idle, waiting for the host",
 }
 
 
@@ -61,236 +31,114 @@ def _quote(evidence: Evidence) -> str:
     return what if evidence.value is None else f"{what} = {format_number(evidence.value, prose(evidence.unit))}"
 
 
-def _advice(finding: Finding) -> str:
+def _gain(finding: Finding) -> str:
     gains = []
-    if finding.expected_speedup:
-        gains.append(f"Estimated speed-up: {format_number(finding.expected_speedup)}x{gain_range(finding)}.")
+    if finding.level == "kernel" and finding.expected_speedup:
+        gains.append(f"{format_speedup(finding.expected_speedup)}{gain_range(finding)} for the kernel")
+    if finding.wall_speedup:
+        gains.append(f"{format_speedup(finding.wall_speedup)} in wall time")
+    said = f"An estimated {', and '.join(gains)}." if gains else "This capture supports no estimate."
     if finding.max_speedup and finding.cause != UNEXPLAINED:  # whose fix gives the bound
-        gains.append(f"The roof allows: {format_number(finding.max_speedup)}x.")
-    if finding.wall_speedup and finding.wall_speedup != finding.expected_speedup:
-        gains.append(f"In wall time, an estimated {format_number(finding.wall_speedup)}x.")
-    return " ".join(
-        [
-            f"{code(finding.cause)}{_location(finding.file, finding.line_number)}: the cause is {finding.basis}.",
-            prose(finding.mechanism),
-            prose(finding.fix),
-            *gains,
-        ]
-    )
+        said += f" No fix of this can gain more than {format_speedup(finding.max_speedup)}."
+    return said + (" The fix costs precision." if finding.costs_precision else "")
 
 
-@dataclass(frozen=True)
-class ProgramSection:
-    summary: str
-    time: ProgramTime
-    call_sites: list[CallSite]
-    findings: list[Finding]
-    leads: bool  # else it follows the kernel's sections
+def _advice(finding: Finding, kernel: str) -> str:
+    owner = [f"kernel {code(kernel)}"] if finding.level == "kernel" else []
+    owner += [code(finding.function)] if finding.function and finding.function != "<module>" else []
+    where = ", launched by ".join(owner) + _location(finding.file, finding.line_number)
+    where = where.removeprefix(" at ") or "the capture names no line"
+    where += " (the line is inferred)" if finding.line_inferred else ""
+    parts = {
+        "Where": where + (f": {code(finding.source_text)}" if finding.source_text else "."),
+        f"Why (the cause is {finding.basis})": prose(finding.mechanism),
+        "Fix": prose(finding.fix),
+        "Gain": "" if finding.cause in ROOF_CAUSES else _gain(finding),
+        "Search keywords": prose(", ".join(finding.keywords)),
+    }
+    return bullets(f"**{name}:** {text}" for name, text in parts.items() if text)
 
 
 def _call_site_row(site: CallSite) -> tuple[str, ...]:
-    place = code(site.function) + _location(site.file, site.line_number) if site.function else "unknown"
+    place = code(site.function) + _location(site.file, site.line_number) if site.function else "no call stack"
     named = {site.operator: site.operator_pct} if site.operator else {}
     shares = {**named, **(site.other_operators_pct or {})}
     operators = ", ".join(code(name) + (f" {share}%" if share else "") for name, share in shares.items())
-    times = (format_number(time) if time is not None else "" for time in (site.gpu_us, site.backward_us, site.idle_us))
-    return f"all of {place}" if site.covers == "function" else place, operators, *times, str(site.launches)
+    times = map(duration, (site.gpu_us, site.backward_us, site.idle_us))
+    return f"all of {place}" if site.covers == "function" else place, operators, *times, f"{site.launches:,}"
 
 
 def _phase_row(phase: PhaseTime) -> tuple[str, ...]:
-    figures = phase.share_pct, phase.wall_us, phase.steps, phase.step_us, phase.gpu_busy_pct
-    *times, busy = ("" if figure is None else format_number(figure) for figure in figures)
-    return prose(phase.name), *times, phase.bound or "", busy
-
-
-def _program(program: ProgramSection | None, picture: str) -> list[str]:
-    if not program:
-        return []
-    shares = program.time.wall_time.model_dump() if program.time.wall_time else {}
-    rows = [(name.removesuffix("_pct"), format_number(share)) for name, share in shares.items()]
-    sites = list(map(_call_site_row, program.call_sites[:MAX_HOTSPOTS]))
-    heads = ("Call", "Shares of its time", "GPU time (us)", "Of that, backward (us)", "GPU idle (us)", "Launches")
-    phase_heads = ("Phase", "Share (%)", "Time (us)", "Steps", "Median step (us)", "Bound by", "GPU busy (%)")
-    blocks = [
-        prose(program.summary),
-        table(phase_heads, list(map(_phase_row, program.time.phases))) if program.time.phases else "",
-        table(("Wall time goes to", "Share (%)"), rows) if rows else "",
-        table(heads, sites) if sites else "",
-        "\n".join(f"{rank}. {_advice(finding)}" for rank, finding in enumerate(program.findings, 1)),
-        f"![The phases, and one step]({picture})",
-    ]
-    return [block for block in blocks if block]
-
-
-def _document(sections: dict[str, list[str]], caveats: list[str], level: int) -> str:
-    sections = {**sections, "Caveats": [bullets(map(prose, dict.fromkeys(caveats)))] if caveats else []}
-    blocks = [f"{'#' * level} Bottleneck Analysis Report"]
-    for title, content in sections.items():
-        blocks += [f"{'#' * (level + 1)} {title}", *content] if content else []
-    return harmless("\n\n".join(blocks) + "\n")
-
-
-@dataclass(frozen=True)
-class ProgramReport:
-    """Of a timeline without kernels."""
-
-    program: ProgramSection | None
-    caveats: list[str]
-
-    def markdown(self, level: int = 1, picture: str = PICTURE, step_picture: str = STEP_PICTURE) -> str:
-        return _document({"Program": _program(self.program, step_picture)}, self.caveats, level)
+    figures = phase.share_pct, phase.steps, phase.gpu_busy_pct
+    share, steps, busy = ("" if figure is None else format_number(figure) for figure in figures)
+    return prose(phase.name), share, duration(phase.wall_us), steps, duration(phase.step_us), phase.bound or "", busy
 
 
 @dataclass(frozen=True)
 class Report:
-    subject: Subject
-    device: Device
-    roofline: Roofline
-    metrics: Metrics
-    hotspots: list[Hotspot]
-    diagnosis: Diagnosis
+    answer: str
+    overview: Overview
+    kernel: KernelSections | None  # None for a timeline without kernels
+    about_program: str  # empty where the answer says it
+    call_sites: list[CallSite]
     caveats: list[str]
-    program: ProgramSection | None = None
 
-    def markdown(self, level: int = 1, picture: str = PICTURE, step_picture: str = STEP_PICTURE) -> str:
-        program = {"Program": _program(self.program, step_picture)}
-        kernel = {
-            "Bound Type": self._bound_type(),
-            "Roofline Analysis": [*self._roofline(), f"![Roofline]({picture})"],
-            "Performance Evaluation": self._evaluation(),
-            "Bottleneck Evidence": self._evidence(),
-            "Optimization Direction": self._direction(),
-            "Hardware Specification": self._hardware(),
-            "Stop Conditions": self._stop_conditions(),
+    def markdown(self, level: int = 1, folder: str = ".") -> str:
+        """`folder` leads from the document to the report's other files."""
+        place, kernel = PurePosixPath(folder), self.kernel
+        program = {"Program": self._program(place)}
+        evidence = [
+            f"{code(each.cause)}{_location(each.file, each.line_number)}: {'; '.join(map(_quote, each.evidence))}"
+            for each in self.overview.findings
+        ]
+        rest = {"Bottleneck Evidence": [bullets(evidence)]}
+        if kernel:
+            rest = {
+                "Bound Type": kernel.bound_type(),
+                "Roofline Analysis": kernel.roofline_analysis(str(place / ROOFLINE_PICTURE)),
+                "Performance Evaluation": kernel.evaluation(),
+                "Bottleneck Evidence": [bullets(evidence), *kernel.evidence()],
+                "Hardware Specification": kernel.hardware(),
+                "Stop Conditions": kernel.stop_conditions(),
+            }
+        if not any(rest["Bottleneck Evidence"]):
+            rest["Bottleneck Evidence"] = ["There is none besides the times above."]
+        sections = {
+            "Optimization Direction": self._direction(level + 2),
+            **(program | rest if self.overview.program_leads else rest | program),
+            "Caveats": [bullets(map(prose, dict.fromkeys(self.caveats)))] if self.caveats else [],
         }
-        sections = program | kernel if self.program and self.program.leads else kernel | program
-        return _document(sections, self.caveats, level)
+        blocks = [f"{'#' * level} Bottleneck Analysis Report", prose(self.answer)]
+        for title, content in sections.items():
+            blocks += [f"{'#' * (level + 1)} {title}", *filter(None, content)] if content else []
+        return harmless("\n\n".join(blocks) + "\n\n")
 
-    def _bound_type(self) -> list[str]:
-        subject, share = self.subject, self.subject.time_share
-        facts = [f"Duration of one launch: {format_number(self.metrics.latency_us, 'us')}"]
-        if subject.grid and subject.block:
-            facts.append(f"Grid {code(subject.grid)}, block {code(subject.block)}")
-        if share is not None:
-            facts.append(f"Share of the capture's GPU time: {format_number(100 * share, '%')}")
-        kind = f"{self.roofline.bottleneck} bound" if self.roofline.bottleneck else "unknown"
-        held = bound(self.roofline, self.device.traits, self.diagnosis.roof)
-        return [f"**{kind}**: {code(subject.name)} {held}.", bullets(facts)]
+    def _direction(self, level: int) -> list[str]:
+        blocks, time = [], self.overview.time
+        for rank, finding in enumerate(self.overview.findings, 1):
+            name = self.kernel.subject.name if self.kernel else ""
+            blocks += [f"{'#' * level} {rank}. {code(finding.cause)}", _advice(finding, name)]
+        if blocks:
+            return blocks
+        if self.kernel and not (self.overview.program_leads and time and time.bound != "gpu"):
+            return self.kernel.direction()
+        return ["No cause was found. The next section shows where the time goes, and the caveats what to record."]
 
-    def _units(self, unit: Unit) -> str:
-        return self.device.traits.say("$tensor_cores" if unit == "matrix" else "$vector_units")
-
-    def _roofline(self) -> list[str]:
-        roofline = self.roofline
-        rows = [
-            ("Operations", format_number(roofline.flops)),
-            *(
-                (f"of which {work.dtype} on {self._units(work.unit)}", format_number(work.flops))
-                for work in roofline.work or []
-            ),
-            ("DRAM bytes, read plus written", format_number(roofline.moved_bytes)),
-            *((f"{cache.level.upper()} bytes", format_number(cache.moved_bytes)) for cache in roofline.caches or []),
+    def _program(self, folder: PurePosixPath) -> list[str]:
+        if not (time := self.overview.time):
+            return []
+        blocks = [
+            prose(self.about_program),
+            f"![The phases, and one step]({folder / TIMELINE_PICTURE})",
+            f"To zoom in, open [{TRACE}]({folder / TRACE}) at <https://ui.perfetto.dev>.",
         ]
-        derived = {
-            "Arithmetic intensity (operations per DRAM byte)": roofline.arithmetic_intensity,
-            "Ridge point (operations per DRAM byte)": roofline.ridge_intensity,
-            "Share of the roof (%)": roofline.roofline_pct,
-        }
-        rows += [(name, format_number(value)) for name, value in derived.items() if value is not None]
-        side = nearer_roof(roofline)
-        remarks = [
-            side and f"At this intensity the {side} roof is the lower one.",
-            headroom(roofline, self.diagnosis.roof, self.diagnosis),
-        ]
-        return [table(("Per launch", "Value"), rows), *(remark for remark in remarks if remark)]
-
-    def _evaluation(self) -> list[str]:
-        roofline = self.roofline
-        rows = [
-            ("TFLOPS", roofline.tflops, roofline.peak_tflops, roofline.compute_pct),
-            ("Bandwidth(GB/s)", roofline.gbps, roofline.peak_gbps, roofline.bandwidth_pct),
-            ("memcpy baseline bandwidth(GB/s)", roofline.gbps, roofline.memcpy_gbps, roofline.memcpy_pct),
-        ]
-        cells = [
-            [name, *("n/a" if value is None else format_number(value) for value in values)] for name, *values in rows
-        ]
-        notes = ["The last row sets the kernel against a measured copy of the same size."]
-        if roofline.peak_basis:
-            notes.append(f"Compute peak: {prose(roofline.peak_basis)}.")
-        return [table(("Metric", "Current", "Theoretical Peak", "Utilization(%)"), cells), " ".join(notes)]
-
-    def _evidence(self) -> list[str]:
-        roofline, metrics, traits = self.roofline, self.metrics, self.device.traits
-        items = [
-            f"{traits.say(label)}: {format_number(value, '%')}"
-            for name, label in _EVIDENCE.items()
-            if (value := getattr(metrics, name)) is not None
-        ]
-        if roofline.limiter:
-            unit = unit_name(roofline.limiter, traits)
-            items.insert(
-                0,
-                f"The full unit is {unit}, at {format_number(roofline.limiter_pct, '%')}",
-            )
-        if metrics.occupancy_limiter:
-            items.append(f"Occupancy is limited by {metrics.occupancy_limiter.replace('_', ' ')}")
-        stalls = sorted((self.subject.counters or Counters()).stalls_pct.items(), key=lambda pair: -pair[1])
-        if stalls:
-            shares = ", ".join(f"{code(kind)} {format_number(share, '%')}" for kind, share in stalls[:MAX_STALLS])
-            items.append(f"Stalls, as shares of {traits.say('$warp')} time: {shares}")
-        for finding in self.diagnosis.findings:
-            quoted = "; ".join(map(_quote, finding.evidence))
-            items.append(f"{code(finding.cause)}{_location(finding.file, finding.line_number)}: {quoted}")
-        blocks = [bullets(items)] if items else []
-        return [*blocks, *self._hotspots()] or ["The capture holds no counters and no instructions for this launch."]
-
-    def _hotspots(self) -> list[str]:
-        rows = [
-            (
-                code(spot.source_location or spot.address_range or "unknown"),
-                format_number(spot.share_pct),
-                "n/a" if spot.blamed_pct is None else format_number(spot.blamed_pct),
-                code(spot.top_stall) if spot.top_stall else "",
-                code(spot.source_text) if spot.source_text else "",
-            )
-            for spot in self.hotspots[:MAX_HOTSPOTS]
-        ]
-        return [table(("Hotspot", "Time spent (%)", "Time caused (%)", "Top stall", "Source"), rows)] if rows else []
-
-    def _direction(self) -> list[str]:
-        if not self.diagnosis.findings:
-            direction, keywords = _DIRECTIONS[self.roofline.bottleneck]
-            return [self.device.traits.say(direction), f"Search keywords: {keywords}"]
-        steps = [f"{rank}. {_advice(finding)}" for rank, finding in enumerate(self.diagnosis.findings, 1)]
-        found = dict.fromkeys(word for finding in self.diagnosis.findings for word in finding.keywords)
-        return ["\n".join(steps), f"Search keywords: {prose(', '.join(found))}"]
-
-    def _hardware(self) -> list[str]:
-        device = self.device
-        sizes = {
-            "$SMs": device.units,
-            "Highest clock (MHz)": device.max_clock_mhz,
-            "Peak DRAM bandwidth (GB/s)": self.roofline.peak_gbps,
-            "L2 cache (MiB)": device.l2_bytes and device.l2_bytes / 2**20,
-            "$Shared_memory per $SM (KiB)": device.shared_bytes_per_unit and device.shared_bytes_per_unit / 2**10,
-            "$Warps per $SM": device.max_waves_per_unit,
-        }
-        rows = [(name, code(text)) for name, text in (("GPU", device.name), ("Architecture", device.arch)) if text]
-        rows += [(device.traits.say(name), format_number(value)) for name, value in sizes.items() if value]
-        for unit in peaks.UNITS:
-            rated = {dtype: peaks.peak_tflops(device, unit, dtype) for dtype in peaks.DATA_TYPES}
-            if listed := ", ".join(f"{dtype} {format_number(peak)}" for dtype, peak in rated.items() if peak):
-                kind = "Derived" if peaks.is_derived(device) else "Rated"
-                rows.append((f"{kind} dense {unit} peaks (TFLOPS)", listed))
-        return [table(("Property", "Value"), rows)] if rows else ["The capture does not describe its GPU."]
-
-    def _stop_conditions(self) -> list[str]:
-        conditions = [
-            f"No fault is worth a fix, and useful work fills {100 * AT_ROOF:.0f}% of what a roof lets a kernel attain, "
-            f"or DRAM holds it at {100 * LIKE_A_COPY:.0f}% of the copy.",
-            "`compare_profiles` finds no gain from two changes in a row.",
-        ]
-        state = "The kernel is there." if self.diagnosis.roof else "The figures do not show the kernel there yet."
-        general = " A roof counts only if the operations and bytes that fill it are needed."
-        caveat = (self.diagnosis.roof and proviso(self.diagnosis)) or general
-        return ["Stop tuning when one of these holds:", bullets(conditions), state + caveat]
+        if shares := time.wall_time:
+            rows = [(what, format_number(getattr(shares, field))) for field, what in _WALL_TIME.items()]
+            blocks.append(table((f"Wall time of {prose(time.phase or 'the recording')}", "Share (%)"), rows))
+        if sites := list(map(_call_site_row, self.call_sites[:MAX_ROWS])):
+            heads = ("Call", "What it runs", "GPU time", "Of that, backward", "GPU idle", "Launches")
+            over = f", summed over {time.steps:,} steps" if (time.steps or 0) > 1 else ""
+            blocks += [f"These calls cost most{over}.", table(heads, sites)]
+        phase_heads = ("Phase", "Share (%)", "Time", "Steps", "Median step", "Bound by", "GPU busy (%)")
+        phases = table(phase_heads, list(map(_phase_row, time.phases)))
+        return [*blocks, "The whole recording falls into these phases.", phases]

@@ -1,20 +1,40 @@
-"""Writing a report's files: each whole or not at all, and none outside the folder that the user named."""
+"""Writing a report's files: each whole or not at all, none outside the folder, and none over a user's."""
 
+import hashlib
 import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from itertools import count
 from pathlib import Path
 
 from stallwise.hosts.disk import write_atomically
 from stallwise.reports.markdown import with_section
 from stallwise.schemas.errors import InputError
+from stallwise.schemas.report import REPORT_FILES, TEXT
 from stallwise.schemas.units import clip
 
 MAX_README_BYTES = 16 << 20
+# A report ends in the digests of its files, by which the next one tells them from the user's.
+_DIGESTS = re.compile(rb"^<!-- stallwise:files (.*) -->\n", re.M)
+
+
+def _digest(name: str, content: bytes) -> bytes:
+    return f"{name}={hashlib.sha256(content).hexdigest()[:16]}".encode()
 
 
 def _resolved(base: Path, argument: str, name: str) -> Path:
     if "\0" in name:
         raise InputError(f"{argument} holds a NUL character. Pass a plain path.")
     return Path(os.path.realpath(base / os.path.expanduser(name)))
+
+
+@contextmanager
+def _writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise InputError(f"Cannot write {clip(str(path), 300)}: {error.strerror}. Pass another output_dir.") from None
 
 
 class OutputFolder:
@@ -32,27 +52,50 @@ class OutputFolder:
         path = _resolved(self.path, "readme", name)
         if not path.is_relative_to(self.path):
             raise InputError(f"readme {clip(name, 200)!r} lies outside output_dir. Make its folder the output_dir.")
+        if path in (self.path / each for each in REPORT_FILES):
+            raise InputError(f"readme {clip(name, 200)!r} is one of the report's own files. Name another file.")
         if not os.path.isfile(path):
             raise InputError(f"There is no file {clip(str(path), 300)}. Create it first, or leave `readme` out.")
         self._updated(path, "")
         return path
 
-    def link(self, name: str, document: Path) -> str:
-        return os.path.relpath(self.path / name, document.parent)
+    def _ours(self) -> set[str]:
+        """The files that an earlier report wrote, and that nobody has changed since."""
+        ours = set()
+        with suppress(OSError):
+            if (self.path / TEXT).is_file() and (found := _DIGESTS.search(text := (self.path / TEXT).read_bytes())):
+                for name in filter(lambda name: (self.path / name).is_file(), REPORT_FILES):
+                    content = _DIGESTS.sub(b"", text) if name == TEXT else (self.path / name).read_bytes()
+                    ours |= {name} if _digest(name, content) in found[1].split() else set()
+        return ours
 
-    def write(self, name: str, content: bytes) -> Path:
-        target = self.path / name
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            write_atomically(target, content)
-        except OSError as error:
-            raise InputError(
-                f"Cannot write {clip(str(target), 300)}: {error.strerror}. Pass another output_dir."
-            ) from None
-        return target
+    def write_report(self, files: dict[str, bytes]) -> list[str]:
+        """Replaces an earlier report. Returns what the user must know about other files of these names."""
+        ours, notes = self._ours(), []
+        digests = b" ".join(_digest(name, content) for name, content in files.items())
+        files = {**files, TEXT: files[TEXT] + b"<!-- stallwise:files %b -->\n" % digests}
+        for name in sorted(REPORT_FILES, key=TEXT.__eq__):  # the text comes last, as it vouches for the others
+            path = self.path / name
+            is_users = name not in ours and os.path.lexists(path) and not path.is_dir()
+            with _writing(path):
+                if name in files:
+                    if is_users:
+                        spare = (path.with_name(f"{name}.bak{number or ''}") for number in count())
+                        kept = path.rename(next(each for each in spare if not os.path.lexists(each)))
+                        notes.append(
+                            f"The folder had a {name} that is not known to be a report's. It is now {kept.name}."
+                        )
+                    self.path.mkdir(parents=True, exist_ok=True)
+                    write_atomically(path, files[name])
+                elif is_users:
+                    notes.append(f"The {name} in the folder is no part of this report.")
+                elif name in ours:
+                    path.unlink(missing_ok=True)
+        return notes
 
-    def update(self, readme: Path, section: str) -> Path:
-        return self.write(str(readme.relative_to(self.path)), self._updated(readme, section))
+    def update(self, readme: Path, section: str) -> None:
+        with _writing(readme):
+            write_atomically(readme, self._updated(readme, section))
 
     @staticmethod
     def _updated(readme: Path, section: str) -> bytes:

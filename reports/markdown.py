@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Sequence
 
 from stallwise.schemas.errors import InputError
+from stallwise.schemas.units import format_duration
 
 BEGIN, END = b"<!-- stallwise:begin -->", b"<!-- stallwise:end -->"
 _SPECIAL = re.compile(r"[\\`*\[\]<>&~$]|(?<![A-Za-z0-9])_|_(?![A-Za-z0-9])")
@@ -24,6 +25,11 @@ def prose(text: str) -> str:
 def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     lines = [header, ["---"] * len(header), *rows]
     return "\n".join("| " + " | ".join(cell.replace("|", r"\|") for cell in line) + " |" for line in lines)
+
+
+def duration(microseconds: float | None) -> str:
+    """For a cell of a table."""
+    return "" if microseconds is None else format_duration(microseconds)
 
 
 def bullets(items: Iterable[str]) -> str:

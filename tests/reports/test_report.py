@@ -1,14 +1,18 @@
 import json
 import os
-from dataclasses import replace
+import shutil
 
 import pytest
 
+import stallwise
 from stallwise.analysis.launches.selection import select
+from stallwise.analysis.overview import Overview
 from stallwise.analysis.roofline.metrics import metrics_of
 from stallwise.analysis.roofline.position import roofline_of
+from stallwise.backends.registry import read_capture
 from stallwise.profiles.store import Store
 from stallwise.reports.bottleneck import Report
+from stallwise.reports.kernel_sections import KernelSections
 from stallwise.reports.markdown import code, prose, table, with_section
 from stallwise.schemas.counters import Device
 from stallwise.schemas.errors import InputError
@@ -20,11 +24,11 @@ from stallwise.tools.write_report import ReportArguments
 from stallwise.tools.write_report.handler import answer
 
 SECTIONS = [
+    "Optimization Direction",
     "Bound Type",
     "Roofline Analysis",
     "Performance Evaluation",
     "Bottleneck Evidence",
-    "Optimization Direction",
 ]
 RAW_PAGE = {
     "ID": ("", 0),
@@ -131,8 +135,15 @@ def test_markup_in_names_stays_text():
 
 def test_findings_and_hotspots_give_the_evidence_and_the_direction():
     subject = select(Profile(Device(vendor="amd"), launch_table(kernel=["k"])))
-    bare = Report(subject, subject.device, roofline_of(subject), metrics_of(subject), [], Diagnosis(), [])
-    assert "Collect hardware counters first" in bare.markdown()
+
+    def markdown(findings, spots):
+        diagnosis = Diagnosis(findings=findings)
+        kernel = KernelSections(
+            subject, subject.device, roofline_of(subject), metrics_of(subject), spots, diagnosis, []
+        )
+        return Report("The answer.", Overview(diagnosis, findings, False), kernel, "", [], []).markdown()
+
+    assert "Collect hardware counters first" in markdown([], [])
     finding = Finding(
         cause="bank_conflict",
         file="k.hip",
@@ -145,7 +156,66 @@ def test_findings_and_hotspots_give_the_evidence_and_the_direction():
         basis="measured",
     )
     spot = Hotspot(rank=1, source_location="k.hip:9", source_text="x = t[i][j];", share_pct=70, num_instructions=1)
-    text = replace(bare, diagnosis=Diagnosis(findings=[finding]), hotspots=[spot]).markdown()
+    text = markdown([finding], [spot])
     assert "- `bank_conflict` at `k.hip:9`: `ds_read_b32 v0, v1` = 32 passes" in text
-    assert "Pad the tile. Estimated speed-up: 2.2x.\n\nSearch keywords: padding" in text
+    assert [line for line in text.splitlines() if line][1:9] == [
+        "The answer.",
+        "## Optimization Direction",
+        "### 1. `bank_conflict`",
+        "- **Where:** kernel `k` at `k.hip:9`.",
+        "- **Why (the cause is measured):** Lanes share a bank.",
+        "- **Fix:** Pad the tile.",
+        "- **Gain:** An estimated 2.2x for the kernel.",
+        "- **Search keywords:** padding",
+    ]
     assert "| `k.hip:9` | 70 | n/a |  | `x = t[i][j];` |" in text
+
+
+def test_a_users_file_of_one_of_our_names_is_kept(write, tmp_path):
+    folder = tmp_path / "out"
+    folder.mkdir()
+    for name in ("metrics.json", "metrics.json.bak", "timeline.png"):
+        (folder / name).write_text(name)
+    warnings = " ".join(write(output_dir="out").warnings)
+    kept = [(folder / name).read_text() for name in ("metrics.json.bak1", "metrics.json.bak", "timeline.png")]
+    assert kept == ["metrics.json", "metrics.json.bak", "timeline.png"]
+    assert "now metrics.json.bak1" in warnings and "timeline.png in the folder is no part" in warnings
+
+    with (folder / "bottleneck_report.md").open("a") as report:
+        report.write("My notes")
+    before = set(os.listdir(folder))
+    write(output_dir="out")
+    assert set(os.listdir(folder)) - before == {"bottleneck_report.md.bak"}
+    assert (folder / "bottleneck_report.md.bak").read_text().endswith("My notes")
+    with pytest.raises(InputError, match="report's own files"):
+        write(output_dir="out", readme="bottleneck_report.md")
+
+
+def test_a_timeline_replaces_a_kernels_report_whole(write, tmp_path, programs):
+    write(output_dir="out")
+    reply = write(profile=str(programs / "numpy_noise/before.json"), output_dir="out")
+    folder = tmp_path / "out"
+    assert sorted(reply.files) == sorted(map(str, folder.iterdir()))
+    assert sorted(os.listdir(folder)) == [
+        "bottleneck_report.md",
+        "metrics.json",
+        "timeline.perfetto.json",
+        "timeline.png",
+    ]
+    text, metrics = (folder / "bottleneck_report.md").read_text(), json.loads((folder / "metrics.json").read_text())
+    assert text.index("`host_work`") < text.index("## Program") and all(f"## {title}" in text for title in SECTIONS)
+    assert "classified" not in text + reply.summary and "](roofline.png)" not in text
+    assert (metrics["bound"], metrics["steps"], metrics["tflops"]) == ("host", 3, None)
+
+
+def test_a_report_beside_its_capture_changes_no_answer(tmp_path, programs):
+    (folder := tmp_path / "run").mkdir()
+    shutil.copy(programs / "numpy_noise/before.json", folder)
+    before = stallwise.list_kernels(profile=folder)
+    stallwise.write_report(profile=folder, output_dir=folder)
+    assert stallwise.list_kernels(profile=before.profile_id) == before
+    assert read_capture(folder).notes == read_capture(folder / "before.json").notes
+    (folder / "before.json").unlink()
+    for path in (folder, folder / "timeline.perfetto.json", folder / "bottleneck_report.md"):
+        with pytest.raises(InputError, match="a file of write_report"):
+            stallwise.list_kernels(profile=path)

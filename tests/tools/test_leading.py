@@ -118,7 +118,8 @@ def test_copies_without_a_kernel_are_answered_as_a_program(ask):
     diagnosed, profiled, written, text = ask(program)
     for reply in (diagnosed, profiled):
         assert (reply.bound, reply.kernel, reply.findings[0].cause) == ("transfer", None, "transfer")
-    assert [name.rpartition("/")[2] for name in written.files] == ["bottleneck_report.md", "timeline.png"]
+    names = ["bottleneck_report.md", "metrics.json", "timeline.png", "timeline.perfetto.json"]
+    assert [name.rpartition("/")[2] for name in written.files] == names
     assert "`transfer`" in text and "roofline" not in text
     with pytest.raises(stallwise.InputError, match="no kernel"):
         ask(program, kernel_filter="gemm")
@@ -147,7 +148,7 @@ def test_measured_never_stands_beside_a_gain(ask, capsys):
     diagnosed, _, written, text = ask(timing_loop(lambda program: program.host(5000)))
     assert diagnosed.findings[0].basis == "measured"
     assert "measured" not in diagnosed.summary + written.summary and "estimated" in diagnosed.summary
-    assert "the cause is measured" in text and "Estimated speed-up" in text
+    assert "the cause is measured" in text and "**Gain:** An estimated" in text
     print_reply(diagnosed)
     lines = [line.split() for line in capsys.readouterr().out.splitlines()]
     assert ["cause", "host_work", "(measured)"] in lines

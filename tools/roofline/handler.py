@@ -148,7 +148,7 @@ def from_profile(arguments: RooflineArguments, workspace: Workspace) -> Roofline
         from stallwise.reports.plot import Point, draw, other_kernels
 
         wanted = [Point("what the algorithm needs", needed)] if needed else []
-        reply.image_png = draw(subject.name, roofline, wanted + other_kernels(subject, overrides))
+        reply.image_png = draw(subject.name, roofline, wanted + other_kernels(subject, overrides), subject)
     return opened.stamp(reply)
 
 

@@ -19,8 +19,8 @@ TOOL = Tool(
     name="write_report",
     title="Write report",
     description=(
-        "Use to leave the user a record. Writes metrics.json, bottleneck_report.md, roofline.png and, with a "
-        "timeline, timeline.png into output_dir, replacing files of those names."
+        "Write a report to share or keep: findings in Markdown, metrics.json, roofline and timeline pictures, and a "
+        "Perfetto trace with phases, call sites and findings marked. Replaces an earlier report in output_dir."
     ),
     arguments=ReportArguments,
     reply=ReportReply,

@@ -9,6 +9,7 @@ from stallwise.analysis.timeline.findings.choice import Choice, choose
 from stallwise.analysis.timeline.findings.diagnosis import RULES
 from stallwise.analysis.timeline.findings.step import typical_step
 from stallwise.analysis.timeline.scope import Scope
+from stallwise.analysis.timeline.steps import Step
 from stallwise.schemas.counters import Device
 
 MAX_NEIGHBOURS = 12
@@ -27,10 +28,24 @@ def examined_steps(scope: Scope) -> list[Choice]:
     return choices + [Choice(steps.step(index), steps.own_ns[index] / 1e3) for index in nearest.tolist()]
 
 
-def fault_stretches(device: Device, scope: Scope, causes: Collection[str], choices: list[Choice]) -> dict[str, Busy]:
-    """For each cause, the stretches of these steps that its rule points at."""
+def _part_of(scope: Scope, choice: Choice, windows: Busy | None) -> Choice | None:
+    """Where nothing repeats, the one step is the whole recording, which may be huge."""
+    if windows is None:
+        return choice
+    rows = choice.step.rows if choice.step else scope.work.rows
+    starts, ends = (scope.timeline.gpu_ops[edge].to_numpy()[rows] for edge in ("start_ns", "end_ns"))
+    if (inside := windows.holds(starts)).all() or not inside.any():
+        return choice if inside.any() else None
+    detailed = not choice.step or choice.step.detailed
+    return Choice(Step(rows[inside], int(starts[inside].min()), int(ends[inside].max()), None, None, detailed), None)
+
+
+def fault_stretches(
+    device: Device, scope: Scope, causes: Collection[str], choices: list[Choice], windows: Busy | None
+) -> dict[str, Busy]:
+    """For each cause, the stretches that its rule points at in these steps, as far as they lie in the windows."""
     found = dict.fromkeys(causes, NEVER)
-    for choice in choices if causes else []:
+    for choice in filter(None, (_part_of(scope, each, windows) for each in choices if causes)):
         step = typical_step(device, scope, choice)
         for rule in RULES:
             if (candidate := rule(step)) and candidate.cause in found:

@@ -1,0 +1,8 @@
+"""The names of a report's files."""
+
+TEXT = "bottleneck_report.md"
+METRICS = "metrics.json"
+ROOFLINE_PICTURE = "roofline.png"
+TIMELINE_PICTURE = "timeline.png"
+TRACE = "timeline.perfetto.json"
+REPORT_FILES = (TEXT, METRICS, ROOFLINE_PICTURE, TIMELINE_PICTURE, TRACE)
