@@ -69,6 +69,7 @@ async def test_a_server_with_few_tools_points_to_no_other():
         assert tuple(tool.name for tool in (await client.list_tools()).tools) == served
         assert [name for name in TOOLS.keys() - served if name in client.instructions] == []
         assert {step["tool"] for step in (await ask(client, "diagnose", profile=EXAMPLE))["next"]} == {"read_guide"}
+        assert not (await client.list_prompts()).prompts
         with pytest.raises(MCPError, match="--tools"):
             await client.call_tool("benchmark", {})
 

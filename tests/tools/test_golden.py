@@ -68,6 +68,7 @@ CALLS = {
             {"before": "programs/gelu_by_hand/before.json", "after": "programs/gelu_by_hand/after.json"},
         ),
     ],
+    "guide": [("read_guide", {"topic": "bank_conflict"})],
     "refusals": [
         ("wait_for_job", {"job_id": "j-000000000000"}),
         ("list_kernels", {"profile": "zoo/bench.cuh"}),
