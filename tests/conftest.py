@@ -1,9 +1,25 @@
+import gc
 import os
+import sys
 import tarfile
 from pathlib import Path
 
 import pytest
 from support.stand_ins.cuda_machine import Machine
+
+
+def pytest_configure():
+    """Hundreds of interpreters start, and none should compile our code anew or start a thread for each core."""
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+    sys.dont_write_bytecode = False
+    os.environ["OPENBLAS_NUM_THREADS"] = "1"
+    gc.disable()
+
+
+def pytest_collection_finish():
+    """The garbage collector need not look at the imported modules again and again."""
+    gc.freeze()
+    gc.enable()
 
 
 @pytest.fixture(autouse=True)
