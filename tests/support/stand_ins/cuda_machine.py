@@ -17,13 +17,23 @@ Without `driver` no timeline can be recorded, so ncu does the survey too.
 import json
 import os
 import re
-import shlex
-import sys
 import tarfile
 from dataclasses import asdict, dataclass, field
+from functools import cache
 from pathlib import Path
 
+from support.stand_ins.ncu_flags import FLAGS
+from support.stand_ins.scripts import answering, python, write_script
+
 HERE = Path(__file__).parent
+GPU_QUERY = "--query-gpu=index,name,compute_cap,memory.total,driver_version --format=csv,noheader,nounits"
+
+
+@cache
+def _reports():
+    with tarfile.open(HERE.parents[1] / "data/store-v1.tar.xz") as archive:
+        reports = [member for member in archive if member.name.endswith(".ncu-rep")]
+        return {Path(member.name).stem: archive.extractfile(member).read() for member in reports}
 
 
 @dataclass
@@ -46,28 +56,34 @@ class Machine:
     driver: bool = False  # with its folder on LD_LIBRARY_PATH, cuda_recorder.py records timelines
     folder: str = ""
 
+    def _answers_of_ncu(self):
+        return {
+            "--version": f"A stand-in for Nsight Compute\nVersion {self.version}",
+            "--help": "\n".join(f"  {flag} {values or ''}" for flag, values in FLAGS.items() if flag not in self.lacks),
+        }
+
+    def _nvidia_smi(self):
+        if not self.gpus:
+            return "echo No devices were found; exit 6"
+        rows = "\n".join(f"{index}, NVIDIA H100 80GB HBM3, 9.0, 81559, 580.95.05" for index in range(self.gpus))
+        return answering({GPU_QUERY: rows}, 'echo "The stand-in nvidia-smi does not know $*"; exit 1')
+
     def install(self, folder):
         """Puts both programs in a folder, and returns the environment in which they play this machine."""
         folder.mkdir(parents=True, exist_ok=True)
         self.folder = str(folder)
-        with tarfile.open(HERE.parents[1] / "data/store-v1.tar.xz") as archive:
-            for member in archive:
-                if member.name.endswith(".ncu-rep"):
-                    (folder / f"{Path(member.name).stem}.template").write_bytes(archive.extractfile(member).read())
+        for name, report in _reports().items():
+            (folder / f"{name}.template").write_bytes(report)
         (folder / "calls.jsonl").touch()
         (folder / "machine.json").write_text(json.dumps(asdict(self)))
-        for name in ("ncu", "nvidia-smi"):
-            start = shlex.join([sys.executable, "-S", str(HERE / name), str(folder)])
-            (folder / name).write_text(f'#!/bin/sh\nexec {start} "$@"\n')
-            (folder / name).chmod(0o755)
+        write_script(folder / "ncu", answering(self._answers_of_ncu(), python(HERE / "ncu", folder)))
+        write_script(folder / "nvidia-smi", self._nvidia_smi())
         if self.wsl:
-            (folder / "uname").write_text("#!/bin/sh\necho 6.6.87.2-microsoft-standard-WSL2\n")
-            (folder / "uname").chmod(0o755)
+            write_script(folder / "uname", "echo 6.6.87.2-microsoft-standard-WSL2")
         if self.driver:
             mapped = Path("/proc/self/maps").read_text().split()
             (folder / "libcuda.so.1").symlink_to(next(word for word in mapped if re.search(r"/libm[.-]", word)))
-            (folder / "cc").write_text('#!/bin/sh\nwhile [ "$1" != -o ]; do shift; done\n: > "$2"\n')
-            (folder / "cc").chmod(0o755)
+            write_script(folder / "cc", 'while [ "$1" != -o ]; do shift; done', ': > "$2"')
         return {"PATH": os.pathsep.join([str(folder), os.defpath])}
 
     def runs(self):

@@ -5,9 +5,7 @@ import os
 import re
 import shlex
 import signal
-import sys
 from collections import Counter, namedtuple
-from dataclasses import asdict, dataclass, field
 from itertools import takewhile
 from pathlib import Path
 
@@ -30,24 +28,29 @@ SDK_VERSIONS = {"6.4.0": "0.6.0", "7.0.0": "1.0.0", "7.2.4": "1.1.0", "7.14.0": 
 SLOTS = {"SQ": 8, "TCC": 4, "TCP": 4, "GL2C": 4, "GRBM": 2}
 
 
-@dataclass
 class Machine:
-    rocm: str = "7.0.0"
-    arch: str = "gfx942"
-    gpus: int = 1
-    access: bool = True
-    decoder: bool = True
-    sampler_busy: bool = False  # stochastic sampling is listed, but refused
-    slots: dict = field(default_factory=dict)  # where they differ from SLOTS
-    vgprs: dict = field(default_factory=dict)  # by kernel, where they are not 8
-    igpu: str = ""  # the architecture of an integrated GPU, which has no counters
-    listing_error: str = ""  # with this, --list-avail fails
-    hangs_after_abort: bool = False
-    counting_hangs: bool = False
-    write_s: float = 0  # how long the files take to write
-    spills: bool = True  # if not, nothing shows on disk before a run ends
-    spoils: dict = field(default_factory=dict)  # "huge" or "cut", by a pattern of output files
-    calls: str = ""  # a file that gets each command line
+    """Keywords replace these defaults. It is no dataclass, as importing those would slow every stand-in's start."""
+
+    rocm = "7.0.0"
+    arch = "gfx942"
+    gpus = 1
+    access = True
+    decoder = True
+    sampler_busy = False  # stochastic sampling is listed, but refused
+    slots = {}  # where they differ from SLOTS
+    vgprs = {}  # by kernel, where they are not 8
+    igpu = ""  # the architecture of an integrated GPU, which has no counters
+    listing_error = ""  # with this, --list-avail fails
+    hangs_after_abort = False
+    counting_hangs = False
+    write_s = 0  # how long the files take to write
+    spills = True  # if not, nothing shows on disk before a run ends
+    spoils = {}  # "huge" or "cut", by a pattern of output files
+    calls = ""  # a file that gets each command line
+
+    def __init__(self, **options):
+        assert options.keys() <= vars(Machine).keys(), options
+        vars(self).update(options)
 
     @property
     def gpu(self):
@@ -81,6 +84,23 @@ class Machine:
     def version_text(self):
         versions = {"version": SDK_VERSIONS[self.rocm], "compiler_version": "11.4", "rocm_version": self.rocm}
         return "\n".join(f"{key:>20}: {value}" for key, value in versions.items())
+
+    def rocminfo_text(self, visible):
+        """`visible` is the value of ROCR_VISIBLE_DEVICES."""
+        lines = ["\x1b[37mROCk module version 6.14.14 is loaded\x1b[0m"]
+        if not self.access:
+            return "\n".join([*lines, "\x1b[31mUnable to open /dev/kfd read-write: Permission denied\x1b[0m"])
+        agents = [("Some CPU", "Some CPU", "CPU")]
+        agents += [(self.arch, self.gpu.product, "GPU")] * len(_filtered(range(self.gpus), visible))
+        if self.igpu and visible is None:
+            agents.append((self.igpu, "AMD Radeon Graphics", "GPU"))
+        for number, (name, product, kind) in enumerate(agents, 1):
+            lines += [
+                f"*******\nAgent {number}\n*******\n  Name:   {name}  \n  Marketing Name:   {product}  ",
+                f"  Vendor Name:   AMD\n  Device Type:   {kind}  \n  Pool Info:\n    Pool 1",
+                "      Segment:   GLOBAL; FLAGS: COARSE GRAINED  \n      Size:   67108864(0x4000000) KB",
+            ]
+        return "\n".join(lines)
 
     def modes(self):
         """Unit, least and greatest interval, and flags, by method."""
@@ -157,14 +177,25 @@ class Machine:
 
     def install(self, folder):
         """Puts both programs in a folder, and returns the environment in which they play this machine."""
+        # Only tests come here, and the stand-ins import this file from beside it.
+        from support.stand_ins.rocprofv3_options import parser_of
+        from support.stand_ins.scripts import answering, python, write_script
+
         folder.mkdir(parents=True, exist_ok=True)
         self.calls = str(folder / "calls.jsonl")
-        for name in ("rocprofv3", "rocminfo"):
-            start = shlex.join([sys.executable, "-S", str(HERE / name)])
-            script = f'#!/bin/sh\nexport STAND_IN_INSTALL={shlex.quote(str(folder))}\nexec {start} "$@"\n'
-            (folder / name).write_text(script)
-            (folder / name).chmod(0o755)
-        return {"PATH": str(folder), "STAND_IN_ROCM": json.dumps(asdict(self))}
+        Path(self.calls).touch()
+        answers = {"--version": self.version_text(), "--help": parser_of(self.release).format_help()}
+        if not self.listing_error:
+            answers["--list-avail"] = self.listing()
+        if self.decoder:
+            answers["--att --echo -- true"] = "command: ['true']"
+        own = f"export STAND_IN_INSTALL={shlex.quote(str(folder))}"
+        write_script(folder / "rocprofv3", own, answering(answers, python(HERE / "rocprofv3")))
+        rocminfo, plain = python(HERE / "rocminfo"), {"": self.rocminfo_text(None)} if self.access else {}
+        write_script(
+            folder / "rocminfo", f'[ "${{ROCR_VISIBLE_DEVICES+set}}" ] && {rocminfo}', answering(plain, rocminfo)
+        )
+        return {"PATH": str(folder), "STAND_IN_ROCM": json.dumps(vars(self))}
 
     def runs(self):
         """The command lines so far that started a program."""

@@ -8,11 +8,11 @@ import json
 import os
 import shlex
 import subprocess
-import sys
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from support.stand_ins import cuda_machine, cuda_program, cuda_report, rocm_machine
+from support.stand_ins.scripts import python, write_script
 
 TOOLS = Path(__file__).with_name("selftest_tools.py")
 RECORDED_LINE = "before.cu:9"  # the faulty one, in the report
@@ -43,12 +43,6 @@ class Play:
     card_id: str = "0"  # which rocprofv3's files hold
 
 
-def _script(folder, name, role, runtime):
-    start = shlex.join([sys.executable, "-S", str(TOOLS), role, str(folder), runtime])
-    (folder / name).write_text(f'#!/bin/sh\nexec {start} "$@"\n')
-    (folder / name).chmod(0o755)
-
-
 def _finish(folder, play, library, env):
     (folder / "selftest.json").write_text(json.dumps(asdict(play)))
     (folder / library).unlink(missing_ok=True)
@@ -67,7 +61,7 @@ def install_nvidia(folder, zoo, play, **machine):
         for number, kind, value in template.launch
     ]
     (folder / "deep.template").write_bytes(template.report([{**cuda_program.launch(), "pid": 1}]))
-    _script(folder, "nvcc", "compile", "cuda")
+    write_script(folder / "nvcc", python(TOOLS, "compile", folder, "cuda"))
     return _finish(folder, play, "libcuda.so.1", env)
 
 
@@ -75,6 +69,7 @@ def install_amd(folder, play, **machine):
     """Returns the environment. The options are those of rocm_machine.Machine."""
     env = rocm_machine.Machine(**machine).install(folder)
     (folder / "rocprofv3").rename(folder / "rocprofv3-itself")
-    _script(folder, "rocprofv3", "rocprofv3", "hip")
-    _script(folder, "hipcc", "compile", "hip")
+    asked = f'case "$*" in *" -d "*) ;; *) exec {shlex.quote(str(folder))}/rocprofv3-itself "$@" ;; esac'
+    write_script(folder / "rocprofv3", asked, python(TOOLS, "rocprofv3", folder, "hip"))
+    write_script(folder / "hipcc", python(TOOLS, "compile", folder, "hip"))
     return _finish(folder, play, "libamdhip64.so", env)

@@ -102,7 +102,7 @@ def rewrite_table(path):
 
 def rocprofv3():
     code = subprocess.run([f"{folder}/rocprofv3-itself", *words]).returncode
-    for path in Path(words[words.index("-d") + 1]).rglob("*") if "-d" in words else []:
+    for path in Path(words[words.index("-d") + 1]).rglob("*"):
         if path.name.endswith(("_counter_collection.csv", "_kernel_trace.csv", "_agent_info.csv")):
             rewrite_table(path)
         elif path.suffix in (".json", ".csv"):

@@ -1,0 +1,32 @@
+"""The flags that the stand-in for ncu knows, each with the pattern of its values."""
+
+SWITCH, NUMBER, TEXT, YES_OR_NO = None, r"\d+", r"(?s).+", "on|off|yes|no|1|0|true|false"
+FLAGS = {
+    "--force-overwrite": SWITCH,
+    "--nvtx": SWITCH,
+    "--apply-rules": YES_OR_NO,
+    "--cache-control": "all|none",
+    "--check-exit-code": YES_OR_NO,
+    "--clock-control": "base|none|reset",
+    "--config-file": YES_OR_NO,
+    "--disable-extra-suffixes": SWITCH,
+    "--disable-profiler-start-stop": SWITCH,
+    "--export": TEXT,
+    "--filter-mode": "global|per-gpu|per-launch-config",
+    "--import-sass": YES_OR_NO,
+    "--import-source": YES_OR_NO,
+    "--kernel-name": TEXT,
+    "--kernel-name-base": "function|demangled|mangled",
+    "--kill": YES_OR_NO,
+    "--launch-count": NUMBER,
+    "--launch-skip": NUMBER,
+    "--launch-skip-before-match": NUMBER,
+    "--metrics": TEXT,
+    "--nvtx-include": TEXT,
+    "--nvtx-push-pop-scope": "thread|process",
+    "--replay-mode": "kernel|application",
+    "--section": TEXT,
+    "--set": "basic|detailed|full",
+    "--target-processes": "all|application-only",
+    "--warp-sampling-interval": r"auto|[12]?\d|3[01]",
+}
