@@ -74,7 +74,10 @@ def _start(argv: "Sequence[str]", env: "dict[str, str]", apart: bool = False) ->
 
 def _end_all(child: "subprocess.Popen[bytes]") -> None:
     for number in (signal.SIGTERM, signal.SIGKILL, signal.SIGKILL):
-        for pid in living_descendants(os.getpid()):
+        living = living_descendants(os.getpid())
+        if not living:
+            break
+        for pid in living:
             with contextlib.suppress(OSError):
                 os.kill(pid, number)
         deadline = time.monotonic() + GRACE_S

@@ -13,7 +13,6 @@ import subprocess
 import time
 from collections.abc import Callable, Mapping, Sequence
 from glob import glob
-from pathlib import Path
 from typing import NamedTuple
 
 LOG_END_BYTES = 1 << 20  # a log keeps this much of its start, and of its end
@@ -130,17 +129,18 @@ def find(program: str, path: str, patterns: "Sequence[str]") -> "str | None":
 
 def about(pid: "int | str", name: str) -> bytes:
     try:
-        return Path("/proc", str(pid), name).read_bytes()
+        with open(f"/proc/{pid}/{name}", "rb", buffering=0) as file:
+            return file.read()
     except OSError:
         return b""
 
 
 def living_descendants(root: int) -> "list[int]":
     children: dict[int, list[int]] = {}
-    for entry in Path("/proc").glob("[0-9]*"):
-        fields = about(entry.name, "stat").rpartition(b")")[2].split()
+    for name in filter(str.isdecimal, os.listdir("/proc") if os.path.isdir("/proc") else ()):
+        fields = about(name, "stat").rpartition(b")")[2].split(None, 2)
         if fields and fields[0] != b"Z":
-            children.setdefault(int(fields[1]), []).append(int(entry.name))
+            children.setdefault(int(fields[1]), []).append(int(name))
     found = children.pop(root, [])
     for pid in found:
         found += children.pop(pid, [])
