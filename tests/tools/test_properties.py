@@ -22,6 +22,7 @@ from support.rocprof_files import (
 )
 from support.servers import EXAMPLE
 
+from stallwise.profiles.cache import ProfileCache
 from stallwise.profiles.store import Store
 from stallwise.schemas.att import ViewName
 from stallwise.schemas.errors import InputError
@@ -43,6 +44,7 @@ COUNTERS = [
 ISA = ["global_load_dword v1, v0, s[0:1]", "s_waitcnt vmcnt(0)", "v_fma_f64 v[2:3], v[2:3], v[4:5], 1.0", "s_barrier"]
 PLAIN = st.just("k")
 REASONS = [None, "WAITCNT", "BARRIER_WAIT", "ARBITER_NOT_WIN"]
+READ = ProfileCache()  # as in a worker, a capture is read once for all tools
 
 
 def seeded(examples):
@@ -92,7 +94,7 @@ def write_run(folder, launches, samples):
 def answer(tool, capture, workspace=None, **arguments):
     given = {"before": capture, "after": capture} if tool == "compare_profiles" else {"profile": capture}
     checked = TOOLS[tool].arguments(**{name: str(path) for name, path in given.items()}, **arguments)
-    return TOOLS[tool].answer(checked, workspace or Workspace(Store.from_environment()))
+    return TOOLS[tool].answer(checked, workspace or Workspace(Store.from_environment(), cache=READ))
 
 
 @cache
@@ -180,7 +182,7 @@ class Wordy(Workspace):
 @seeded(4)
 @given(repeated(50_000, 700))
 def test_long_commands_and_many_warnings_fit(tmp_path_factory, text):
-    workspace = Wordy(Store.from_environment())
+    workspace = Wordy(Store.from_environment(), cache=READ)
     workspace.text = text
     survey = write_trace(tmp_path_factory.mktemp("survey") / "trace.csv", [Launch(1)])
     for capture in (EXAMPLE, survey):
