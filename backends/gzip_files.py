@@ -4,9 +4,9 @@ import gzip
 import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 from stallwise.backends.other_formats import HEAD_BYTES, head_of, refuse_archive
+from stallwise.hosts.scratch import scratch_folder
 from stallwise.schemas.errors import DamagedError, InputError
 from stallwise.schemas.profile import Profile
 
@@ -57,7 +57,7 @@ def _unpack(path: Path, copy: Path) -> None:
 
 def read_gzip(path: Path, read: Callable[[Path], Profile]) -> Profile:
     """The file alone, without its neighbours. Messages name the user's file, not the copy."""
-    folder = TemporaryDirectory(prefix="stallwise-")
+    folder = scratch_folder()
     copy = Path(folder.name, path.stem if path.suffix.lower() == ".gz" else path.name)
     try:
         _unpack(path, copy)

@@ -4,6 +4,7 @@ The worker cannot do this itself: it may be stuck in native code, or gone. The s
 input open and never writes to it, so its end means "stop", however the server ended.
 """
 
+import gc
 import os
 import select
 import signal
@@ -11,7 +12,7 @@ import socket
 import sys
 import traceback
 
-from stallwise.hosts import processes
+from stallwise.hosts import processes, scratch
 
 KILLED_BY_SIGNAL = 128  # plus the signal's number, as in a shell
 
@@ -33,6 +34,7 @@ def _supervise(worker: int, worker_link: socket.socket) -> int:
     os.kill(worker, signal.SIGKILL)
     code = os.waitstatus_to_exitcode(os.waitpid(worker, 0)[1])
     processes.end_own_descendants()
+    scratch.remove_scratch_folders()
     code = -received[0] if received else code  # that signal is the cause, and not our own SIGKILL
     return code if code >= 0 else KILLED_BY_SIGNAL - code
 
@@ -46,8 +48,11 @@ def main(channel: int) -> int:
         return _supervise(worker, supervisor_end)
     supervisor_end.close()
     try:
+        gc.disable()  # imports make many objects and no garbage, and searching them for it slows the start
         from stallwise.server.runtime.worker import serve
 
+        gc.freeze()
+        gc.enable()
         serve(channel, worker_end)
     except Exception:
         traceback.print_exc()

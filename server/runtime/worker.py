@@ -9,7 +9,7 @@ from multiprocessing.connection import Connection
 
 import psutil
 
-from stallwise.hosts import leftovers, processes
+from stallwise.hosts import leftovers, processes, scratch
 from stallwise.hosts.interpreters import Interpreters
 from stallwise.profiles.cache import ProfileCache
 from stallwise.schemas.errors import InputError, StallwiseError
@@ -54,6 +54,7 @@ def _end_with(supervisor: socket.socket, ending: threading.Event) -> None:
     supervisor.recv(1)
     ending.set()
     processes.end_descendants(os.getpid())
+    scratch.remove_scratch_folders()
     os._exit(1)
 
 

@@ -1,5 +1,6 @@
 """No process outlives its call, however that ends."""
 
+import gzip
 import json
 import multiprocessing
 import signal
@@ -157,3 +158,16 @@ def test_a_forked_program_gets_a_worker_of_its_own():
     assert json.loads(receiver.recv()) == [1, 1]
     child.join()
     assert stallwise.list_kernels(profile=EXAMPLE).kernel_count == 1
+
+
+@pytest.mark.parametrize("victim", ["server", "supervisor"])
+async def test_the_unpacked_copy_of_a_capture_goes_with_the_worker(tmp_path, monkeypatch, victim):
+    (packed := tmp_path / "report.ncu-rep.gz").write_bytes(gzip.compress(EXAMPLE.read_bytes(), 1))
+    (temporary := tmp_path / "temporary").mkdir()
+    monkeypatch.setenv("TMPDIR", str(temporary))
+    with served() as server:
+        server.call("list_kernels", profile=str(packed))
+        assert not server.result()["isError"]
+        assert list(temporary.iterdir())
+        {"server": server.process, "supervisor": server.supervisor_and_worker()[0]}[victim].kill()
+        await eventually(lambda: not list(temporary.iterdir()))

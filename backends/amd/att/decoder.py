@@ -4,7 +4,6 @@ import importlib
 import os
 import re
 import sys
-import tempfile
 from dataclasses import dataclass
 from glob import glob
 from pathlib import Path
@@ -16,6 +15,7 @@ from stallwise.backends.amd.att.dispatch import DispatchFolder
 from stallwise.backends.amd.att.documents import damaged
 from stallwise.backends.amd.att.listing import Line, read_code_json, read_stats
 from stallwise.backends.amd.att.tree import Found, search
+from stallwise.hosts.scratch import scratch_folder
 from stallwise.schemas.errors import InputError
 
 PACKAGE = "rocprof_trace_decoder"
@@ -157,7 +157,7 @@ def decode_raw(files: list[Path]) -> tuple[list[DispatchFolder], list[str]]:
     package = _import_decoder(files[0])
     dispatches, notes = [], []
     for run, engines in _runs(files).items():
-        with tempfile.TemporaryDirectory(prefix="stallwise-att-") as scratch:
+        with scratch_folder() as scratch:
             folder = Path(scratch)
             notes += _decode(package, run, engines, folder)
             dispatch = DispatchFolder(folder, read_code_json(folder / "code.json"), Companions(run.folder, depth=0))

@@ -3,12 +3,12 @@
 import shlex
 import shutil
 import subprocess
-import tempfile
 from pathlib import Path
 
 from stallwise.backends.failures import quote
 from stallwise.backends.nvidia.nsys.database import Session, read_database
 from stallwise.backends.other_formats import refuse_wrapped
+from stallwise.hosts.scratch import scratch_folder
 from stallwise.schemas.errors import InputError
 
 SUFFIXES = (".nsys-rep", ".qdrep")
@@ -26,7 +26,7 @@ def read_report(path: Path) -> Session:
     remedy = f"Run `{by_hand}` with an nsys at least as new as the one that recorded it, and pass the .sqlite file."
     if not (nsys := shutil.which("nsys")):
         raise InputError(f"{path} is a report that only Nsight Systems reads, and nsys is not on PATH. {remedy}")
-    with tempfile.TemporaryDirectory(prefix="stallwise-nsys-") as folder:
+    with scratch_folder() as folder:
         output = Path(folder, "export.sqlite")
         try:
             ended = subprocess.run(
