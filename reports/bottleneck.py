@@ -43,9 +43,10 @@ def _gain(finding: Finding) -> str:
     return said + (" The fix costs precision." if finding.costs_precision else "")
 
 
-def _advice(finding: Finding, kernel: str) -> str:
+def _advice(finding: Finding, kernel: str, library: bool) -> str:
     owner = [f"kernel {code(kernel)}"] if finding.level == "kernel" else []
-    owner += [code(finding.function)] if finding.function and finding.function != "<module>" else []
+    if finding.function and finding.function != "<module>" and (library or not owner):  # the line is in it
+        owner.append(code(finding.function))
     where = ", launched by ".join(owner) + _location(finding.file, finding.line_number)
     where = where.removeprefix(" at ") or "the capture names no line"
     where += " (the line is inferred)" if finding.line_inferred else ""
@@ -117,7 +118,7 @@ class Report:
         blocks, time = [], self.overview.time
         for rank, finding in enumerate(self.overview.findings, 1):
             name = self.kernel.subject.name if self.kernel else ""
-            blocks += [f"{'#' * level} {rank}. {code(finding.cause)}", _advice(finding, name)]
+            blocks += [f"{'#' * level} {rank}. {code(finding.cause)}", _advice(finding, name, self.overview.library)]
         if blocks:
             return blocks
         if self.kernel and not (self.overview.program_leads and time and time.bound != "gpu"):

@@ -127,8 +127,8 @@ class KernelSections:
             )
             for each in self.kernels
         ]
-        if rates and len(rows) < 2:
-            return rates
+        if (rates and len(rows) < 2) or all(each.total_us is None for each in self.kernels):
+            return rates or ["The capture holds neither rates nor durations."]
         heads = ("Kernel", "Share (%)", "Time", "Launches", "Mean launch")
         return [*rates, "These kernels hold most time in the whole capture, start-up included.", table(heads, rows)]
 

@@ -25,8 +25,10 @@ def place_name(timeline: Timeline, stack: int) -> str:
     """The user's function, with its line where that is known. Empty without one."""
     if not (frame := user_frame(timeline, stack)):
         return ""
-    exact = timeline.exact_lines and frame.file and frame.line
-    return f"{frame.function} ({PurePosixPath(frame.file or '').name}:{frame.line})" if exact else frame.function
+    if not (timeline.exact_lines and frame.file and frame.line):
+        return frame.function
+    line = f"{PurePosixPath(frame.file).name}:{frame.line}"
+    return line if frame.function == "<module>" else f"{frame.function} ({line})"
 
 
 def place_names(timeline: Timeline, stacks: "pd.Series[int]") -> "pd.Series[str]":

@@ -46,7 +46,7 @@ class _Holder(NamedTuple):
 
 def _gap_name(timeline: Timeline, gap: Gap) -> str:
     call = None if gap.call == NO_ROW else str(timeline.calls.at[gap.call, "name"])
-    return place_name(timeline, gap.stack) or call or "the host"
+    return place_name(timeline, gap.stack) or call or "waiting for the host"
 
 
 class _Chart:
@@ -129,14 +129,14 @@ def _draw_gaps(chart: _Chart, timeline: Timeline, gaps: list[Gap], first_row: in
     for gap in longest:
         idle_ns[name := _gap_name(timeline, gap)] += gap.end_ns - gap.start_ns
         chart.write(gap.start_ns, gap.end_ns, first_row, name)
-    named = {f"GPU idle, in {plain_label(name)}": time_ns for name, time_ns in idle_ns.most_common(GAPS_NAMED)}
-    named["GPU idle, elsewhere"] = sum(gap.end_ns - gap.start_ns for gap in gaps) - sum(named.values())
+    named = {f"GPU idle: {plain_label(name)}": time_ns for name, time_ns in idle_ns.most_common(GAPS_NAMED)}
+    named["GPU idle: all else"] = sum(gap.end_ns - gap.start_ns for gap in gaps) - sum(named.values())
     least_ns = LEAST_IDLE_SHARE * (chart.end_ns - chart.start_ns)
     return [_Holder(name, time_ns, _IDLE_COLOUR) for name, time_ns in named.items() if time_ns > least_ns]
 
 
 def _draw_holders(axes: Axes, holders: list[_Holder], shown_ns: int) -> None:
-    holders = sorted(holders, key=lambda each: -each.time_ns)
+    holders = sorted(holders, key=lambda each: (each.colour == _OTHER_COLOUR, -each.time_ns))
     times_ns = [each.time_ns for each in holders]
     bars = axes.barh(range(len(holders)), times_ns, color=[each.colour for each in holders])
     axes.set_yticks(range(len(holders)), [each.name for each in holders])
