@@ -118,7 +118,7 @@ def test_copies_without_a_kernel_are_answered_as_a_program(ask):
     diagnosed, profiled, written, text = ask(program)
     for reply in (diagnosed, profiled):
         assert (reply.bound, reply.kernel, reply.findings[0].cause) == ("transfer", None, "transfer")
-    names = ["bottleneck_report.md", "metrics.json", "timeline.png", "timeline.perfetto.json"]
+    names = ["metrics.json", "bottleneck_report.md", "timeline.png", "timeline.perfetto.json"]
     assert [name.rpartition("/")[2] for name in written.files] == names
     assert "`transfer`" in text and "roofline" not in text
     with pytest.raises(stallwise.InputError, match="no kernel"):
