@@ -45,7 +45,8 @@ def diagnose_kernel(
         "Call stallwise's profile_application, with that as `command` if it is a program and as `profile` if it is "
         "a capture or an id; then call diagnose with the profile_id. Read the source lines that it names, and "
         "the skill:// section in its `next`, with read_guide. Report briefly: the bound with TFLOPS and GB/s, the "
-        "cause with its evidence and line, the fix with its gain and range, and what was inferred, assumed or not assessed."
+        "cause with its evidence and line, the fix with its gain and range, and what was inferred, assumed or not "
+        "assessed."
     )
 
 
