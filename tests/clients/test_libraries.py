@@ -77,7 +77,8 @@ def test_a_library_follows_the_replies_and_gets_through_a_long_call(library, pyt
             "OPENAI_BASE_URL": url,
             "HTTPS_PROXY": url,
         }
-        run = subprocess.run([python, "-c", snippet(library)], cwd=tmp_path, env=env, capture_output=True, text=True)
+        program = [python, "-c", snippet(library)]
+        run = subprocess.run(program, cwd=tmp_path, env=env, capture_output=True, text=True, timeout=300)
     assert run.stdout.endswith("Every step passed.\n"), run.stderr
     assert model.tools.keys() == TOOLS.keys()
     assert model.refused_hosts == []
