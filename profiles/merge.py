@@ -37,7 +37,7 @@ def _surveyed_row(profile: Profile, launch: pd.DataFrame, target: Target, survey
         profile.notes.append(f"Rank {target.rank}'s launch was missed; one of rank {rank:.0f} was collected instead.")
     if isinstance(grid, str) and target.grid and not _same_size(grid, target.grid, block, target.block):
         profile.notes.append(
-            f"The surveyed launch (grid {target.grid}, block {target.block}) did not come again. "
+            f"The chosen launch (grid {target.grid}, block {target.block}) did not come again. "
             f"The nearest one was collected in its place (grid {grid}, block {block})."
         )
     elif rank == target.rank:

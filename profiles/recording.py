@@ -30,7 +30,7 @@ from stallwise.schemas.window import Window
 _PROBE_HEAD_START_S = 0.05  # a native reader holds the interpreter, so the probe must be running by then
 _AS_TYPICAL = 0.05  # a launch this near the typical one in time can stand for it
 _STOPPED_IN_SURVEY = "The capture was stopped while the program ran, so this covers only the start of the run."
-_STOPPED_AFTER_SURVEY = "The capture was stopped after the survey, so it may lack what was to be collected in depth."
+_STOPPED_AFTER_SURVEY = "The capture was stopped after the first run, so it may lack counters and samples."
 _STOPPED_LATE = "The capture was stopped near its end, so it may lack further ranks or the copy ceiling."
 _IF_A_SERVER = "If the program is a server, pass its client as `load`: that sends it requests, and then ends it."
 
@@ -123,7 +123,7 @@ class Recording:
                 call = f' To see the run until then, call {tool} with profile="{folder.name}".'
         manifest.failure = message
         kept = store.publish(folder, manifest)
-        what = f"The {'recording' if call else 'survey'} and the log are" if manifest.survey else "The log is"
+        what = f"The {'recording' if call else 'first run'} and the log are" if manifest.survey else "The log is"
         kind = CaptureError if isinstance(error, ProgramError) else type(error)
         gap = "\n" if "\n" in message else " "
         return kind(f"{message}{gap}{what} kept as profile {kept} (stallwise://profiles/{kept}/log).{call}")
@@ -163,7 +163,7 @@ class Recording:
         self.manifest.notes += [_IF_A_SERVER] if self._may_be_a_server else []
         self._survey_overruns = self.host.overruns
         self._checkpoint(store, folder, parts, _STOPPED_AFTER_SURVEY)
-        self.host.progress("Reading the survey")
+        self.host.progress("Reading the kernel times")
         whole = read_profile(folder / parts[0])
         self.manifest.survey = parts
         if collected.narrowed:

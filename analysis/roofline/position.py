@@ -215,7 +215,7 @@ def _caveats(subject: Subject, position: RooflinePoint) -> list[str]:
     if counted and run and max(counted / run, run / counted) > DURATION_GAP:
         cause = "as when the profiler empties caches that the program finds warm" if counted > run else "so it varies"
         found.append(
-            f"The launch took {counted:.4g} us while counted and {run:.4g} us in the survey, {cause}. "
+            f"The launch took {counted:.4g} us while counted and {run:.4g} us in the first run, {cause}. "
             "Rates and shares are over the counted time."
         )
     if (position.compute_pct or 0) > OVER_PEAK_PCT:

@@ -100,7 +100,7 @@ def test_a_failing_rank_is_named(machine):
 
 def test_a_replay_that_hangs_on_a_peer(tmp_path, monkeypatch):
     install_nvidia(tmp_path, monkeypatch, hang=True, trouble_in="deep")
-    with pytest.raises(CaptureError, match=r"deadline of 4 s.*wait for a peer.*survey and the log are kept"):
+    with pytest.raises(CaptureError, match=r"deadline of 4 s.*wait for a peer.*first run and the log are kept"):
         stallwise.profile_application(command=command(launch()), launcher=mpirun(2), timeout_s=4)
 
 

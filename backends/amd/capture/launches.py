@@ -117,7 +117,7 @@ def filter_for(target: Target, folder: Path) -> LaunchFilter:
     """Counts in the whole run, whatever the window."""
     found = _find(target, folder / SURVEY)
     if not found:
-        raise CaptureError("The survey's kernel trace no longer lists this launch. Run the command again.")
+        raise CaptureError("The first run's kernel trace no longer lists this launch. Run the command again.")
     trace, ours = found
     variants: dict[str, list[TracedLaunch]] = {}
     for dispatch in _dispatches(folder / SURVEY / trace):

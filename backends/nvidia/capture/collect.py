@@ -77,12 +77,12 @@ def _survey_with_ncu(ncu: Ncu) -> Collected:
     notes, first = list(ncu.warnings), request.launch_skip
     if outcome.killed:
         notes.append(
-            f"The survey covers only launches {first} to {first + limit - 1}, and the program was ended there. "
+            f"The first run covers only launches {first} to {first + limit - 1}, and the program was ended there. "
             "Use launch_skip, launch_count or range_name to look at another part."
         )
     if outcome.several_ranks:
         notes.append(
-            "Communication (NCCL, NVSHMEM) is not in these times: ncu would hang on it, so the survey leaves it out."
+            "Communication (NCCL, NVSHMEM) is not in these times: ncu would hang on it, so it is left out."
         )
     if outcome.unreported:
         notes.append(
@@ -178,7 +178,7 @@ def profile_launch(request: CaptureRequest, target: Target, host: Host, folder: 
         if not collected.parts:
             raise
         missed = True
-        collected.notes.append(f"A further run, to find a launch more like the surveyed one, failed. {error}")
+        collected.notes.append(f"A further run, to find a launch more like the chosen one, failed. {error}")
     if not collected.parts:
         raise _not_seen(ncu)
     collected.notes += ncu.warnings
@@ -186,11 +186,11 @@ def profile_launch(request: CaptureRequest, target: Target, host: Host, folder: 
         doubt = "" if process_ranks(folder / collected.parts[0]) else " It may be another rank's."
         collected.notes.append(
             "One ncu follows all ranks and cannot single one out, so it replayed a few launches of this kernel; "
-            f"the one nearest to the surveyed launch was kept.{doubt}"
+            f"the one nearest to the chosen launch was kept.{doubt}"
         )
     elif missed:
         collected.notes.append(
-            "ncu saw other launches of this kernel than the survey did, as when runs differ or it leaves out those of "
+            "ncu saw other launches of this kernel than the first run, as when runs differ or it leaves out those of "
             "a CUDA graph; the nearest was taken."
         )
     if request.replay_mode == "application":

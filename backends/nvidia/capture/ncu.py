@@ -175,7 +175,7 @@ class Ncu:
             allowed_s = hangs.deadline_s(self.host.timeout_s, self.target)
             why = failures.explain_timeout(log, allowed_s, several_ranks or _side_by_side(log))
             if allowed_s < self.host.timeout_s:
-                why += " The survey had waited out timeout_s, so ncu got less; launch_count ends a survey sooner."
+                why += " The first run waited out timeout_s, so ncu got less; launch_count ends that run sooner."
             raise CaptureError(why)
 
     def _check(self, ended: Mapping[int, Finished], reports: Mapping[int, Path], several_ranks: bool) -> None:

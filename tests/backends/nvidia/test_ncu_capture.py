@@ -152,7 +152,7 @@ async def test_a_kernel_that_is_gone_the_second_time_is_an_error_that_keeps_the_
     machine_with()
     message = await refused({"once": str(tmp_path / "ran"), "first": [launch(GEMM)], "later": [launch(TRANSPOSE)]})
     assert "was not launched when the program ran again" in message
-    assert "survey and the log are kept" in message
+    assert "first run and the log are kept" in message
 
 
 @pytest.mark.parametrize("refuses", [False, True])
