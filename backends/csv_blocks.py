@@ -84,7 +84,7 @@ class _Blocks:
     def _mended(self, line: str, extra: int) -> str | None:
         """A line with too many cells, or too few."""
         if extra < 0:
-            return "" if line.startswith("#") else None
+            return "" if line.startswith(("#", "```")) else None
         separator = self._header.separator
         cells = line.split(separator)
         if self._unquoted and separator == ",":

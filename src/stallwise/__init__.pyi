@@ -333,8 +333,8 @@ def write_report(
     output_dir: str | PathLike[str],
     readme: str | PathLike[str] | None = None,
 ) -> ReportReply:
-    """Use to leave the user a record. Writes metrics.json, bottleneck_report.md, roofline.png and, with a timeline,
-    timeline.png into output_dir, replacing files of those names."""
+    """Write a report to share or keep: findings in Markdown, metrics.json, roofline and timeline pictures, and a
+    Perfetto trace with phases, call sites and findings marked. Replaces an earlier report in output_dir."""
 
 def read_guide(
     *,

@@ -81,9 +81,7 @@ def _survey_with_ncu(ncu: Ncu) -> Collected:
             "Use launch_skip, launch_count or range_name to look at another part."
         )
     if outcome.several_ranks:
-        notes.append(
-            "Communication (NCCL, NVSHMEM) is not in these times: ncu would hang on it, so it is left out."
-        )
+        notes.append("Communication (NCCL, NVSHMEM) is not in these times: ncu would hang on it, so it is left out.")
     if outcome.unreported:
         notes.append(
             f"Ranks {outcome.unreported} are missing: they launched no kernel, or were ended before they wrote."

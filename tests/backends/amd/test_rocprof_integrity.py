@@ -177,9 +177,10 @@ def test_a_system_file_in_another_locale(tmp_path):
     assert (device.units, device.max_clock_mhz, device.peak_gbps) == (304, 2100, 5324.8)
 
 
-def test_a_trace_without_its_last_line_end(tmp_path):
+@pytest.mark.parametrize("change", [str.rstrip, "```csv\n{}```\n".format], ids=["no last line end", "code fence"])
+def test_a_trace_as_it_is_pasted(tmp_path, change):
     text = write_trace(tmp_path / "t", [Launch(1), Launch(2)]).read_text()
-    profile = read(saved(tmp_path, "\n".join(line.rpartition(",")[0] for line in text.splitlines())))
+    profile = read(saved(tmp_path, change("".join(line.rpartition(",")[0] + "\n" for line in text.splitlines()))))
     assert (len(profile.launches), profile.notes) == (2, [])
 
 
@@ -187,8 +188,8 @@ def test_a_trace_without_its_last_line_end(tmp_path):
 @pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
 def test_other_text_among_the_rows_is_quoted_with_its_line(tmp_path, monkeypatch, block_bytes, end):
     monkeypatch.setattr(csv_blocks, "BLOCK_BYTES", block_bytes)
-    text = "Run 3\n" + WIDE + "".join(f"{n},add,64,64,1\n\n" for n in range(5)) + "```\n"
-    with pytest.raises(InputError, match=r"line 13 has 1 cells.*'```'.*other text"):
+    text = "Run 3\n" + WIDE + "".join(f"{n},add,64,64,1\n\n" for n in range(5)) + "Done\n"
+    with pytest.raises(InputError, match=r"line 13 has 1 cells.*'Done'.*other text"):
         read(saved(tmp_path, text.replace("\n", end)))
 
 
