@@ -134,7 +134,7 @@ class ApplicationReply(ProgramBound, Reply):
     kernels: list[KernelShare] = []
     """The kernels, those with most time first."""
     kernels_page: Page | None = None
-    """The part of the kernels that is shown."""
+    """The kernels that are shown. They start at the top whatever `offset` is; list_kernels has the rest."""
     metrics: Metrics | None = None
     """The figures of one launch."""
     raw_metrics: dict[str, float | str | None] | None = omit_if_empty()

@@ -42,6 +42,8 @@ class Next(Row):
     """The tool to call."""
     arguments: dict[str, JsonValue] | None = omit_if_empty()
     """Its arguments."""
+    needs: list[str] | None = omit_if_empty()
+    """Arguments that you must add to make the call."""
     read: str | None = omit_if_empty()
     """The address of a page to read, as an MCP resource or through the call above."""
 

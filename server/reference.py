@@ -27,7 +27,7 @@ _INTRODUCTION = """\
 Each tool is also a command (`stallwise list-kernels --top-n 3`, with `--json` for the reply itself) and a Python
 function (`stallwise.list_kernels(top_n=3)`). An unknown argument is refused. In a reply, units are in the field names,
 and a field that is null or absent was not collected. An empty argument (`""`, `[]` or `{}`) counts as absent, except
-that an empty `launcher` sets the [default launcher](launchers.md) aside. A map may also be given as a list of
+that `launcher: ""` sets the [default launcher](launchers.md) aside. A map may also be given as a list of
 `NAME=VALUE`, which is how the MCP tool list shows it."""
 
 

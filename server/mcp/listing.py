@@ -35,7 +35,7 @@ _READ_ONLY = "This server is read-only: it refuses `command`, `function`, benchm
 
 
 def instructions(policy: Policy) -> str:
-    advice = [text for name, text in _ADVICE.items() if name in policy.tools]
+    advice = [text for name, text in _ADVICE.items() if name in policy.usable]
     return "\n".join([_PURPOSE, *advice, _REPLIES, *([_READ_ONLY] if policy.read_only else [])])
 
 

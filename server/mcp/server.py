@@ -70,7 +70,7 @@ class Server(MCPServer[Jobs]):
             extensions=[Skills(SKILLS)],
         )
         add_resources(self, store)
-        add_prompts(self, self.policy.tools)
+        add_prompts(self, self.policy.usable)
 
     async def list_resources(self) -> list[Resource]:
         return [*await super().list_resources(), *await run_sync(recent_profiles, self.store)]

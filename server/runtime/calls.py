@@ -13,10 +13,14 @@ from stallwise.schemas.errors import InputError
 from stallwise.server.runtime.task import Task
 from stallwise.tools.catalog import TOOLS
 from stallwise.tools.common.arguments import Arguments
-from stallwise.tools.common.definition import AnyTool
+from stallwise.tools.common.definition import RUNS_PROGRAM, AnyTool
 
 MAX_ARGUMENT_CHARACTERS = 200_000
 REPLY_WITHIN_S = 45.0  # many clients give up after 60 s
+
+
+def _works_read_only(tool: AnyTool) -> bool:
+    return not tool.writes_files and (tool.annotations is not RUNS_PROGRAM or "profile" in tool.arguments.model_fields)
 
 
 @dataclass(frozen=True)
@@ -25,6 +29,11 @@ class Policy:
     launcher: str | None = None  # for calls that start a program and name none
     tools: tuple[str, ...] = tuple(TOOLS)
     reply_ceiling: int | None = None  # bytes, for a call with `top_n`
+
+    @property
+    def usable(self) -> tuple[str, ...]:
+        """The tools that some call gets an answer from."""
+        return tuple(name for name in self.tools if not self.read_only or _works_read_only(TOOLS[name]))
 
     @classmethod
     def from_environment(cls) -> Self:
@@ -81,4 +90,4 @@ def prepare(tool: AnyTool, given: Mapping[str, Any], policy: Policy, store: Stor
         arguments = arguments.model_copy(update={"launcher": policy.launcher})
     arguments.limit_reply(policy.reply_ceiling)
     store = replace(store, capture_id=new_profile_id() if arguments.starts_program else None)
-    return Task(tool.name, arguments, store, policy.tools)
+    return Task(tool.name, arguments, store, policy.usable)

@@ -246,8 +246,8 @@ def roofline(
     plot: bool | None = False,
 ) -> RooflineReply:
     """Use to learn whether a kernel is memory bound or compute bound, and how far it is from the GPU's peak TFLOPS
-    and bandwidth. flops_expr and bytes_expr add what the algorithm needs; with gpu_model and time_ms they work
-    without a profile."""
+    and bandwidth. flops_expr and bytes_expr add what the algorithm needs; with gpu_model, dtype and time_ms they
+    work without a profile."""
 
 def diagnose(
     *,
@@ -272,8 +272,8 @@ def diagnose(
     top_n: int | None = None,
     offset: int | None = 0,
 ) -> DiagnoseReply:
-    """Use to get all of a profile's findings, or those of another kernel in it: each cause with its evidence, line,
-    fix and estimated gain, the most valuable first. It also says when nothing is left to gain."""
+    """Use after profile_application, to get all of its findings or those of another kernel: each cause with its
+    evidence, line, fix and estimated gain, the most valuable first."""
 
 def benchmark(
     *,
@@ -333,7 +333,7 @@ def write_report(
     output_dir: str | PathLike[str],
     readme: str | PathLike[str] | None = None,
 ) -> ReportReply:
-    """Write a report to share or keep: findings in Markdown, metrics.json, roofline and timeline pictures, and a
+    """Use to write a report to share: findings in Markdown, metrics.json, roofline and timeline pictures, and a
     Perfetto trace with phases, call sites and findings marked. Replaces an earlier report in output_dir."""
 
 def read_guide(

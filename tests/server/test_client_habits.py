@@ -74,6 +74,13 @@ async def test_a_server_with_few_tools_points_to_no_other():
             await client.call_tool("benchmark", {})
 
 
+async def test_a_read_only_server_does_not_advise_what_it_refuses():
+    async with in_process(policy=Policy(read_only=True)) as client:
+        assert "call benchmark" not in client.instructions
+        reply = await ask(client, "compare_profiles", before=EXAMPLE, after=EXAMPLE)
+    assert [step["tool"] for step in reply["next"]] == ["diagnose"]
+
+
 @pytest.mark.parametrize(
     "flags", [["--tools", "diagnos"], ["--tools", ""], ["--reply-within", "0"], ["--reply-within", "nan"]]
 )

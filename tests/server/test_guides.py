@@ -98,3 +98,19 @@ def test_a_stored_profile_leads_to_its_log(line):
     (step,) = json.loads(whole(f"stallwise://profiles/{profile_id}"))["next"]
     log = whole(step["arguments"]["topic"])
     assert "first" in log and log.endswith("last") and "\x1b" not in log
+
+
+@pytest.mark.parametrize("asked", [{}, {"kernel_filter": "transp"}, {"launch": 0}])
+def test_a_step_can_be_called_as_it_stands_or_says_what_it_needs(asked):
+    steps = [
+        *stallwise.profile_application(profile=EXAMPLE, top_n=1, **asked).next,
+        *stallwise.compare_profiles(before=EXAMPLE, after=EXAMPLE).next,
+    ]
+    for step in steps:
+        if step.needs:
+            with pytest.raises(stallwise.InputError, match=".*".join(step.needs)):
+                getattr(stallwise, step.tool)(**step.arguments)
+        else:
+            assert getattr(stallwise, step.tool)(**step.arguments).summary
+    comparison = next(step for step in steps if step.tool == "compare_profiles")
+    assert comparison.arguments.get("kernel_filter") == ("transpose" if asked else None)

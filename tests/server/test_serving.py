@@ -13,7 +13,7 @@ from stallwise.profiles.store import Manifest, Store
 from stallwise.tools.read_guide.stored import LOG_BYTES
 
 CAPTURE = Path(__file__).parents[2] / "examples/transpose_slow.ncu-rep"
-MAX_TOOL_LIST_CHARACTERS = 16_000  # of 18,000, which leaves room for one more tool that runs a program
+MAX_TOOL_LIST_CHARACTERS = 16_500  # of 18,000, which leaves room for one more tool that runs a program
 
 
 async def read(client, uri):

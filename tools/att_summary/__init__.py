@@ -8,7 +8,7 @@ from stallwise.tools.common.definition import RUNS_PROGRAM, Tool
 
 
 class TraceArguments(ListArguments):
-    unlisted = ListArguments.unlisted - {"launch"} | {"target_cu", "shader_engine_mask", "activity", "simd_select"}
+    unlisted = ListArguments.unlisted | {"target_cu", "shader_engine_mask", "activity", "simd_select"}
     unlisted |= {"buffer_size_bytes", "iteration_range", "consecutive_kernels"}
 
     view: ViewName = Field("summary", description="Start with summary; its `next` names the views to follow.")

@@ -103,15 +103,15 @@ class _Source(Arguments):
     )
     inputs: Inputs = None
     python: Python = None
-    kernel_filter: str | None = Field(None, description="Kernel name or regex. Default: the top kernel.")
-    launch: int | None = Field(None, ge=0, description="A launch's index. Default: a typical launch.")
+    kernel_filter: str | None = Field(None, description="A kernel's name, or a regex.")
+    launch: int | None = Field(None, ge=0, description="A launch's index, if not a typical one.")
 
 
 class SourceArguments(RunArguments, _Source):
     """A program to run or a profile to open, and the launch to look at."""
 
     unlisted = RunArguments.unlisted | {"function", "inputs", "python", "load", "ready_text"}
-    unlisted |= {"ranks", "launch", "launch_skip", "launch_count", "range_name"}
+    unlisted |= {"ranks", "launch_skip", "launch_count", "range_name"}
 
     load: Annotated[str | list[str] | None, TAKES_PATH] = Field(
         None, description="If command is a server: the client command that sends it requests."

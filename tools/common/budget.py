@@ -52,7 +52,7 @@ def _brief_step(step: Next) -> Next:
     if not left_out:
         return step
     why = f"{step.why}; add {', '.join(f'`{name}`' for name in left_out)} as before (too long to repeat)"
-    return step.model_copy(update={"why": why, "arguments": arguments})
+    return step.model_copy(update={"why": why, "arguments": arguments, "needs": [*(step.needs or ()), *left_out]})
 
 
 def _collections(value: Any, whole: tuple[str, ...]) -> Iterator[list[Any] | dict[Any, Any]]:

@@ -57,6 +57,7 @@ class Opened:
     source_root: Path  # source files that the capture lacks are looked for under this folder
     rerun: dict[str, JsonValue] | None = None  # the arguments that ran the program, if we ran it
     default_filter: str | None = None  # the kernel that was collected in depth
+    asked_kernel: str | None = None  # the one that the caller picked, if any
     run_summary: str | None = None  # how the program was run, if this call ran it
     ranks: list[int] | None = None  # those that `profile` was narrowed to
     window: Window = field(default_factory=Window)  # likewise
@@ -82,6 +83,7 @@ class Opened:
         """Picks the launch to answer about. Its caveats go into the reply's warnings."""
         subject = select(self.profile, kernel_filter or (self.default_filter if launch is None else None), launch)
         self.notes += subject.notes
+        self.asked_kernel = subject.name if kernel_filter or launch is not None else None
         return subject
 
     def call(self, tool: str, why: str, **arguments: JsonValue) -> Next:
@@ -94,7 +96,18 @@ class Opened:
     def recapture(self, subject: Subject, tool: str = "profile_application") -> Next:
         """The call that would collect what this profile lacks about a kernel."""
         why = "Collect this kernel in depth" + ("" if self.rerun else "; add `command`, the program that launches it")
-        return Next(why=why, tool=tool, arguments={**(self.rerun or {}), "kernel_filter": subject.name})
+        return Next(
+            why=why,
+            tool=tool,
+            arguments={**(self.rerun or {}), "kernel_filter": subject.name},
+            needs=None if self.rerun else ["command"],
+        )
+
+    def comparison(self) -> Next:
+        """The call that tells what an edit changed."""
+        why = "Make one change and benchmark it; then profile again and pass that profile_id as `after`"
+        kernel = {"kernel_filter": self.asked_kernel} if self.asked_kernel else {}
+        return Next(why=why, tool="compare_profiles", arguments={"before": self.profile_id, **kernel}, needs=["after"])
 
     def _stamped(self, reply: R) -> R:
         reply.profile_id = self.profile_id

@@ -130,14 +130,17 @@ def program_caveats(opened: Opened, overview: Overview) -> list[str]:
 
 
 def after_program_finding(opened: Opened, finding: Finding) -> list[Next]:
-    why = "Make one change and benchmark it; then profile again and pass that profile_id as `after`"
     return [
         Next.reading(f"A before and after, under {finding.cause}", CAUSES[finding.level, finding.cause].guide),
-        Next(why=why, tool="compare_profiles", arguments={"before": opened.profile_id}),
+        opened.comparison(),
     ]
 
 
 def after_overview(opened: Opened, subject: Subject, overview: Overview) -> list[Next]:
+    by_call = opened.call("analyze_timeline", "Time by the user's call")
     if overview.program_leads and (leading := overview.leading):
-        return [*after_program_finding(opened, leading), opened.call("analyze_timeline", "Time by the user's call")]
-    return after_diagnosis(opened, subject, overview.kernel)
+        return [*after_program_finding(opened, leading), by_call]
+    steps = after_diagnosis(opened, subject, overview.kernel)
+    if not (overview.time and overview.program_leads):
+        return steps
+    return [*steps, by_call] if overview.time.bound == "gpu" else [by_call, *steps]

@@ -87,8 +87,7 @@ def after_diagnosis(opened: Opened, subject: Subject, diagnosis: Diagnosis) -> l
         what = "A before and after" if diagnosis.faults else "What to try"
         cause = CAUSES["kernel", diagnosis.findings[0].cause]
         steps.append(Next.reading(f"{what}, under {cause.name}", cause.guide))
-        why = "Make one change and benchmark it; then profile again and pass that profile_id as `after`"
-        steps.append(Next(why=why, tool="compare_profiles", arguments={"before": opened.profile_id}))
+        steps.append(opened.comparison())
     if diagnosis.not_assessed and not (opened.run_summary or is_collective(subject.kernel)):
         steps.append(opened.recapture(subject))
     elif not steps:

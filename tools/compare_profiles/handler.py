@@ -165,7 +165,7 @@ def answer(arguments: CompareArguments, workspace: Workspace) -> CompareReply:
         **asdict(causes),
         next=[
             follow_up,
-            Next(why="Check the output and the time: give `baseline` and `candidates`", tool="benchmark"),
+            Next(why="Check the output and the time", tool="benchmark", arguments={}, needs=["baseline", "candidates"]),
         ],
     )
     _judge(reply, kernel, program, kernel_asked)

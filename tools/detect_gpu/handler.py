@@ -16,7 +16,7 @@ def answer(arguments: DetectArguments, workspace: Workspace) -> DetectReply:
         summary += f" That is behind the launcher, on the first of its {host.tasks} task(s)."
     if usable:
         summary += f" Programs can be profiled with {' and '.join(usable)}."
-        step = Next(why="Profile a program: give its `command`", tool="profile_application")
+        step = Next(why="Profile a program", tool="profile_application", arguments={}, needs=["command"])
     else:
         summary += " No program can be profiled here, but captures made elsewhere can be opened."
         step = Next.reading("Mend the set-up", "skill://optimization-loop/references/capture-trouble.md")

@@ -7,8 +7,8 @@ from stallwise.tools.common.definition import RUNS_PROGRAM, Tool
 TOOL = Tool(
     name="diagnose",
     title="Diagnose a program or a kernel",
-    description="Use to get all of a profile's findings, or those of another kernel in it: each cause with its "
-    "evidence, line, fix and estimated gain, the most valuable first. It also says when nothing is left to gain.",
+    description="Use after profile_application, to get all of its findings or those of another kernel: each cause "
+    "with its evidence, line, fix and estimated gain, the most valuable first.",
     arguments=ListArguments,
     reply=DiagnoseReply,
     annotations=RUNS_PROGRAM,

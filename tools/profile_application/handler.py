@@ -4,7 +4,7 @@ from stallwise.analysis.launches.selection import Subject, kernels_matching
 from stallwise.analysis.overview import overview_of
 from stallwise.analysis.roofline.metrics import metrics_of
 from stallwise.schemas.findings import ApplicationReply
-from stallwise.schemas.reply import Next
+from stallwise.schemas.reply import Next, Page
 from stallwise.tools.common.opened import Opened
 from stallwise.tools.common.program_wording import about_overview, after_overview, bound_fields, program_caveats
 from stallwise.tools.common.without_kernels import overview_without_kernels, program_fields
@@ -38,6 +38,12 @@ def _closer_looks(opened: Opened, subject: Subject, launch: int | None) -> list[
     if subject.trace:
         steps.append(opened.call("att_summary", "How the waves spend their time", **same))
     return steps
+
+
+def _more_kernels(opened: Opened, page: Page, top_n: int | None) -> list[Next]:
+    """`offset` moves only the hotspots."""
+    wanted = top_n and page.shown < page.total
+    return [opened.call("list_kernels", "More kernels", offset=page.shown, top_n=top_n)] if wanted else []
 
 
 def answer(arguments: ApplicationArguments, workspace: Workspace) -> ApplicationReply:
@@ -87,7 +93,7 @@ def answer(arguments: ApplicationArguments, workspace: Workspace) -> Application
             total_instructions=ranked.total_instructions if codes else None,
             drain_pct=ranked.drain_pct,
             warnings=warnings,
-            next=steps,
+            next=[*steps, *_more_kernels(opened, kernels_page, arguments.top_n)],
         )
 
     again = opened.call("profile_application", "More rows", **arguments.selection) if arguments.top_n else None

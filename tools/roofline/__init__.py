@@ -27,12 +27,14 @@ class RooflineArguments(PeakArguments):
 
     dtype: DataType | None = Field(None, description="Data type of the compute roof. Default: as counted.")
     unit: Literal["vector", "matrix"] | None = Field(None, description="Units that run flops_expr. Default: by dtype.")
-    flops_expr: str | None = Field(None, description="Operations needed per block, e.g. '2*BM*BN*K'.")
-    bytes_expr: str | None = Field(None, description="DRAM bytes needed per block, read plus written.")
+    flops_expr: str | None = Field(None, description="Operations that a launch needs, e.g. '2*M*N*K'.")
+    bytes_expr: str | None = Field(None, description="DRAM bytes that it needs, read plus written.")
     variables: Annotated[dict[str, float] | None, OR_PAIRS] = Field(
         None, max_length=MAX_VARIABLES, description="The values of the names in the expressions."
     )
-    grid_blocks: int | None = Field(None, ge=1, le=MAX_COUNT, description="Multiplies the expressions. Default 1.")
+    grid_blocks: int | None = Field(
+        None, ge=1, le=MAX_COUNT, description="Multiplies expressions that count one block."
+    )
     time_ms: float | None = Field(None, ge=1e-9, le=1e12, description="One launch's time, for the expressions.")
     size_bytes: int | None = Field(
         None, ge=2, le=MAX_COUNT, description="Measure the bandwidth of a copy that moves so many bytes."
@@ -80,8 +82,8 @@ TOOL = Tool(
     name="roofline",
     title="Roofline",
     description="Use to learn whether a kernel is memory bound or compute bound, and how far it is from the GPU's peak "
-    "TFLOPS and bandwidth. flops_expr and bytes_expr add what the algorithm needs; with gpu_model and time_ms they "
-    "work without a profile.",
+    "TFLOPS and bandwidth. flops_expr and bytes_expr add what the algorithm needs; with gpu_model, dtype and "
+    "time_ms they work without a profile.",
     arguments=RooflineArguments,
     reply=RooflineReply,
     annotations=RUNS_PROGRAM,

@@ -19,7 +19,7 @@ TOOL = Tool(
     name="write_report",
     title="Write report",
     description=(
-        "Write a report to share or keep: findings in Markdown, metrics.json, roofline and timeline pictures, and a "
+        "Use to write a report to share: findings in Markdown, metrics.json, roofline and timeline pictures, and a "
         "Perfetto trace with phases, call sites and findings marked. Replaces an earlier report in output_dir."
     ),
     arguments=ReportArguments,
