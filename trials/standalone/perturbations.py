@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 import itertools
 import math
 import random
 import sys
+from array import array as packed
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -35,15 +37,22 @@ def _is_float32_matrix(array: Any) -> bool:
     return arrays.dtype_of(array) == "float32" and len(array.shape) >= 2
 
 
+@functools.lru_cache(maxsize=128)
+def _pattern(seed: int, size: float, length: int) -> packed[float]:
+    """Drawing takes longer than a small baseline runs, and every round and candidate asks for the same seeds."""
+    draw = random.Random(seed).uniform
+    return packed("d", [1 + size * draw(-1, 1) for _ in range(length)])
+
+
 def _scaled(array: Any, seed: int, size: float) -> Any:
     """Each element by a factor of its own, between 1 - size and 1 + size."""
     xp, values = arrays.functions_for(array), array.reshape(-1)
-    draw = random.Random(seed).uniform
-    pattern = [1 + size * draw(-1, 1) for _ in range(min(len(values), PATTERN))]
+    pattern = _pattern(seed, size, min(len(values), PATTERN))
     if arrays.library_of(array) == "torch":
-        factors = xp.tensor(pattern, dtype=array.real.dtype if array.is_complex() else array.dtype, device=array.device)
+        dtype = array.real.dtype if array.is_complex() else array.dtype
+        factors = xp.frombuffer(pattern, dtype=xp.float64).to(dtype).to(array.device)
     else:
-        factors = xp.asarray(pattern, dtype=array.real.dtype)
+        factors = xp.asarray(pattern.tolist(), dtype=array.real.dtype)
     whole = len(values) // len(pattern) * len(pattern)
     if arrays.library_of(array) == "jax":
         return array * xp.resize(factors, array.shape)
