@@ -11,8 +11,9 @@ endif
 demo: $(INSTALLED)
 	$(BIN)/python examples/demo.py
 
+# Many tests wait for processes, so even two cores keep four workers busy. The slowest tests are listed at the end.
 test: $(INSTALLED)
-	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile $(ARGS)
+	$(BIN)/pytest --numprocesses 4 --dist loadfile --no-loadscope-reorder --durations 10 $(ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -2,10 +2,13 @@ import gc
 import os
 import sys
 import tarfile
+import tempfile
 from pathlib import Path
 
 import pytest
 from support.stand_ins.cuda_machine import Machine
+
+from stallwise.server.runtime import pool
 
 
 def pytest_configure():
@@ -16,16 +19,35 @@ def pytest_configure():
     gc.disable()
 
 
+def pytest_collection_modifyitems(items):
+    """The short files that never wait come last, so that no core is idle at the end."""
+    items.sort(key=lambda item: item.nodeid.startswith("tests/analysis/"))
+
+
 def pytest_collection_finish():
     """The garbage collector need not look at the imported modules again and again."""
     gc.freeze()
+    gc.set_threshold(20_000)
     gc.enable()
 
 
+@pytest.fixture(scope="session", autouse=True)
+def lasting_workers():
+    """The shared worker reads hundreds of reports, and each replacement costs a second."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(pool, "MAX_GROWTHS", 4 * pool.MAX_GROWTHS)
+        yield
+
+
+@pytest.fixture(scope="session")
+def homes(tmp_path_factory):
+    return tmp_path_factory.mktemp("homes")
+
+
 @pytest.fixture(autouse=True)
-def home(tmp_path_factory, monkeypatch):
+def home(homes, monkeypatch):
     """Every test has a store of its own."""
-    folder = tmp_path_factory.mktemp("home")
+    folder = Path(tempfile.mkdtemp(dir=homes))  # tmp_path_factory would list all earlier ones
     monkeypatch.setenv("STALLWISE_HOME", str(folder))
     return folder
 

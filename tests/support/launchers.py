@@ -17,6 +17,8 @@ STAND_INS = Path(__file__).parent / "stand_ins"
 def install_nvidia(tmp_path, monkeypatch, **options):
     machine = Machine(**options)
     machine.install(tmp_path / "bin")
+    if not (python := tmp_path / "bin/python3").exists():
+        python.symlink_to(Path(sys.executable).resolve())  # for launchers; a version manager's script starts slowly
     monkeypatch.setenv("PATH", os.pathsep.join([machine.folder, os.environ["PATH"]]))
     return machine
 

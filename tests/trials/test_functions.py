@@ -1,7 +1,9 @@
 import os
 import py_compile
 import sys
+import tempfile
 from contextlib import closing
+from pathlib import Path
 
 import pytest
 from support.checks import draft
@@ -9,6 +11,7 @@ from support.stand_ins.cupti import Recorder
 
 from stallwise.hosts.interpreters import Interpreters
 from stallwise.hosts.local import Host
+from stallwise.hosts.shipping import ship_once
 from stallwise.schemas.benchmark import PythonEntry, Tolerance
 from stallwise.schemas.errors import InputError
 from stallwise.trials.functions import kernels_in, run_functions
@@ -32,20 +35,37 @@ def get_init_inputs(): return [WIDTH]
 """
 
 
-def run(folder, baseline, candidates, inputs, python=sys.executable, **tolerance):
-    host = Host(cwd=folder, timeout_s=30)
-    with closing(Interpreters()) as warm:
-        return run_functions(
-            baseline, candidates, inputs, Tolerance(**tolerance), python, None, host, draft(folder), warm
-        )
+@pytest.fixture(scope="module")
+def new_draft(tmp_path_factory):
+    """All in one store, so that the judge is copied and compiled once.
+
+    No test here needs a sharp time, so that copy stops after the least number of rounds.
+    """
+    drafts = draft(tmp_path_factory.mktemp("functions")).parent
+    judge = ship_once("stallwise.trials.standalone.judge", drafts.parent / "cache")
+    before, start, after = judge.read_text().partition('if __name__ == "__main__":')
+    judge.write_text(f"{before}LEAST_S, PATIENCE_S, MOST_HEATS = 0, 0, 1\n{start}{after}")
+    return lambda: Path(tempfile.mkdtemp(dir=drafts))
 
 
 @pytest.fixture
-def judged(tmp_path):
+def run(tmp_path, new_draft):
+    def run(baseline, candidates, inputs, python=sys.executable, **tolerance):
+        host = Host(cwd=tmp_path, timeout_s=30)
+        with closing(Interpreters()) as warm:
+            return run_functions(
+                baseline, candidates, inputs, Tolerance(**tolerance), python, None, host, new_draft(), warm
+            )
+
+    return run
+
+
+@pytest.fixture
+def judged(tmp_path, run):
     def judge(source, *names, file="problem.py", **tolerance):
         (tmp_path / file).write_text(f"import numpy as np\n{source}")
         baseline, inputs, *candidates = (PythonEntry(file, name) for name in ("base", "inputs", *names))
-        return run(tmp_path, baseline, candidates, inputs, **tolerance)
+        return run(baseline, candidates, inputs, **tolerance)
 
     return judge
 
@@ -150,7 +170,7 @@ def test_a_file_may_have_the_name_of_one_of_ours(judged, tmp_path):
 
 
 @pytest.mark.parametrize("helper", ["helper", "settings"])
-def test_an_edited_module_beside_a_candidate_is_never_stale(tmp_path, helper):
+def test_an_edited_module_beside_a_candidate_is_never_stale(tmp_path, new_draft, helper):
     """The warm process holds a library's module called `settings`, and no `helper`."""
     library, own = tmp_path / "library", tmp_path / "candidate"
     for folder in (library, own):
@@ -168,9 +188,7 @@ def test_an_edited_module_beside_a_candidate_is_never_stale(tmp_path, helper):
         if not (own / "__pycache__").exists():
             py_compile.compile(file)
         new = [PythonEntry("candidate/new.py", "scale")]
-        trials = run_functions(
-            base, new, inputs, Tolerance(), sys.executable, None, host, draft(tmp_path), interpreters
-        )
+        trials = run_functions(base, new, inputs, Tolerance(), sys.executable, None, host, new_draft(), interpreters)
         return failures(trials), interpreters.pids
 
     with closing(Interpreters()) as interpreters:
@@ -195,7 +213,7 @@ def test_a_baseline_that_cannot_serve_is_refused(judged, source, cause):
         judged(source, "base")
 
 
-def test_each_side_imports_from_its_own_folder_also_inside_a_function(tmp_path):
+def test_each_side_imports_from_its_own_folder_also_inside_a_function(tmp_path, run):
     source = "import numpy as np, helper\nfrom . import scale\nclass Box: pass\n"
     source += "def inputs():\n    import late\n    assert late.FACTOR == 2\n    return np.random.rand(99), Box()\n"
     source += "def f(x, box):\n    import late\n    return x * helper.FACTOR * late.FACTOR * scale.FACTOR"
@@ -206,17 +224,17 @@ def test_each_side_imports_from_its_own_folder_also_inside_a_function(tmp_path):
         for name, factor in zip(("helper", "late", "scale"), factors, strict=True):
             (package / f"{name}.py").write_text(f"FACTOR = {factor}")
     baseline, *candidates = (PythonEntry(f"v{number}/package/k.py", "f") for number in (1, 2, 3, 4))
-    trials = run(tmp_path, baseline, candidates, baseline._replace(name="inputs"))
+    trials = run(baseline, candidates, baseline._replace(name="inputs"))
     assert failures(trials) == [None, "wrong", "wrong"]
 
 
-def test_a_kernelbench_solution_sees_its_problems_names_and_starts_from_the_same_state(tmp_path, torch_python):
+def test_a_kernelbench_solution_sees_its_problems_names_and_starts_from_the_same_state(tmp_path, run, torch_python):
     (tmp_path / "problem.py").write_text(KERNELBENCH)
     solution = "class ModelNew(Model):\n    def forward(self, x):\n        return super().forward(x) * {}"
     for name, source in {"good": solution.format("(WIDTH / 32)"), "bad": solution.format(2), "empty": ""}.items():
         (tmp_path / f"{name}.py").write_text(source)
     problem, *solutions = (PythonEntry(f"{name}.py", None) for name in ("problem", "good", "bad", "empty"))
-    trials = run(tmp_path, problem, solutions, None, torch_python)
+    trials = run(problem, solutions, None, torch_python)
     assert (failures(trials), trials.candidates[0].checked) == ([None, "wrong", "failed"], True)
     assert "ModelNew" in trials.candidates[2].reason
 
