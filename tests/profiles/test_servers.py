@@ -194,7 +194,7 @@ def test_a_server_without_a_load_is_told_of_it(machine_with):
         ({"command": server(), "ready_text": "up"}, "`ready_text` says when to start `load`"),
         ({"command": server(), "load": "true", "ready_text": " "}, "`ready_text` is blank"),
         ({"profile": "p-000000000000", "load": "true"}, "a server that `command` starts"),
-        ({"command": server(), "load": ""}, "`load` is empty"),
+        ({"command": server(), "load": " "}, "`load` is empty"),
         ({"command": server(), "load": "echo 'a"}, "`load` cannot be split"),
         ({"command": server(), "load": "./client.py"}, "'./client.py', which was not found"),
         ({"command": server(), "load": "true", "replay_mode": "application"}, "without its `load`"),
@@ -203,5 +203,5 @@ def test_a_server_without_a_load_is_told_of_it(machine_with):
 def test_what_cannot_work_is_refused_before_the_server_starts(machine_with, tmp_path, run, said):
     machine_with()
     with pytest.raises(InputError, match=said):
-        stallwise.profile_application(**run)
+        stallwise.profile_application(**run, timeout_s=30)
     assert not (tmp_path / "pids").exists()

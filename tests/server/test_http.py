@@ -3,7 +3,6 @@ import re
 import signal
 import socket
 import subprocess
-import sys
 from contextlib import asynccontextmanager, contextmanager
 
 import anyio
@@ -12,7 +11,7 @@ import psutil
 import pytest
 from mcp import Client
 from mcp.client.streamable_http import streamable_http_client
-from support.clients import ask
+from support.clients import STALLWISE, ask
 from support.stand_ins.cuda_machine import Machine
 
 from stallwise.profiles.store import Store
@@ -22,18 +21,12 @@ from stallwise.server.mcp.http import app_for
 from stallwise.server.mcp.server import Server
 
 TOKEN = "a-token-for-these-tests"
-IMPATIENT_SERVER = """
-from stallwise.server.runtime import jobs
-jobs.REPLY_WITHIN_S = 0.3
-from stallwise.server.cli import main
-main(["serve", "--http", "--port", "0"])
-"""
 
 
 @contextmanager
 def serving(**env):
     """Yields the process, its URL and all that it printed before serving."""
-    command = [sys.executable, "-c", IMPATIENT_SERVER]
+    command = [STALLWISE, "serve", "--http", "--port", "0", "--reply-within", "0.3"]
     with subprocess.Popen(command, env={**os.environ, **env}, stderr=subprocess.PIPE, text=True) as server:
         try:
             printed = ""

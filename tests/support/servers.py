@@ -82,11 +82,7 @@ class Served:
 
 @contextmanager
 def served(reply_within_s=None):
-    argv = [STALLWISE, "serve"]
-    if reply_within_s is not None:
-        start = f"from stallwise.server.runtime import jobs; jobs.REPLY_WITHIN_S = {reply_within_s}"
-        start += "; from stallwise.server import cli"
-        argv = [sys.executable, "-c", f"{start}; cli.main(['serve'])"]
+    argv = [STALLWISE, "serve", *(["--reply-within", str(reply_within_s)] if reply_within_s else [])]
     with subprocess.Popen(argv, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=os.environ) as process:
         try:
             yield Served(process)
