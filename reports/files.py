@@ -3,6 +3,7 @@
 import hashlib
 import os
 import re
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from itertools import count
@@ -27,6 +28,11 @@ def _resolved(base: Path, argument: str, name: str) -> Path:
     if "\0" in name:
         raise InputError(f"{argument} holds a NUL character. Pass a plain path.")
     return Path(os.path.realpath(base / os.path.expanduser(name)))
+
+
+def _backup_of(path: Path) -> Path:
+    spare = (path.with_name(f"{path.name}.bak{number or ''}") for number in count())
+    return next(each for each in spare if not os.path.lexists(each))
 
 
 @contextmanager
@@ -72,6 +78,8 @@ class OutputFolder:
     def write_report(self, files: dict[str, bytes]) -> list[str]:
         """Replaces an earlier report. Returns what the user must know about other files of these names."""
         ours, notes = self._ours(), []
+        if TEXT not in ours:  # an edited report is kept, and so are the files that it speaks of
+            ours = {name for name in ours if (self.path / name).read_bytes() == files.get(name)}
         digests = b" ".join(_digest(name, content) for name, content in files.items())
         files = {**files, TEXT: files[TEXT] + b"<!-- stallwise:files %b -->\n" % digests}
         for name in sorted(REPORT_FILES, key=TEXT.__eq__):  # the text comes last, as it vouches for the others
@@ -80,25 +88,27 @@ class OutputFolder:
             with _writing(path):
                 if name in files:
                     if is_users:
-                        spare = (path.with_name(f"{name}.bak{number or ''}") for number in count())
-                        kept = path.rename(next(each for each in spare if not os.path.lexists(each)))
-                        notes.append(
-                            f"The folder had a {name} that is not known to be a report's. It is now {kept.name}."
-                        )
+                        kept = path.rename(_backup_of(path))
+                        notes.append(f"The folder had a {name} that may be part of your work. It is now {kept.name}.")
                     self.path.mkdir(parents=True, exist_ok=True)
                     write_atomically(path, files[name])
                 elif is_users:
                     notes.append(f"The {name} in the folder is no part of this report.")
                 elif name in ours:
                     path.unlink(missing_ok=True)
+                    notes.append(f"The earlier report's {name} was removed, as this report has none.")
         return notes
 
-    def update(self, readme: Path, section: str) -> None:
+    def update(self, readme: Path, section: str) -> list[str]:
+        """Returns where the user's own text went, if the section held any."""
+        content, was_edited = self._updated(readme, section)
         with _writing(readme):
-            write_atomically(readme, self._updated(readme, section))
+            kept = shutil.copy(readme, _backup_of(readme)) if was_edited else None
+            write_atomically(readme, content)
+        return [f"{readme.name} may have had your text between its marks. The old file is {kept}."] if kept else []
 
     @staticmethod
-    def _updated(readme: Path, section: str) -> bytes:
+    def _updated(readme: Path, section: str) -> tuple[bytes, bool]:
         try:
             if readme.stat().st_size > MAX_README_BYTES:
                 raise InputError(f"{readme} is larger than {MAX_README_BYTES >> 20} MiB. Pass a README.")

@@ -90,7 +90,11 @@ def test_only_the_marked_section_of_a_readme_changes(write, tmp_path):
 
 @pytest.mark.parametrize(
     ("document", "cause"),
-    [(b"<!-- stallwise:begin -->\nmine", "Correct its marks"), ("Text".encode("utf-16"), "not UTF-8")],
+    [
+        (b"<!-- stallwise:begin -->\nmine", "Correct its marks"),
+        ("Text".encode("utf-16"), "not UTF-8"),
+        (b"```sh\nmake", "Close its fence"),
+    ],
 )
 def test_a_readme_that_could_lose_text_is_refused(document, cause):
     with pytest.raises(InputError, match=cause):
@@ -219,3 +223,33 @@ def test_a_report_beside_its_capture_changes_no_answer(tmp_path, programs):
     for path in (folder, folder / "timeline.perfetto.json", folder / "bottleneck_report.md"):
         with pytest.raises(InputError, match="a file of write_report"):
             stallwise.list_kernels(profile=path)
+
+
+def test_text_between_the_marks_is_kept(write, tmp_path):
+    readme, backup = tmp_path / "README.md", tmp_path / "README.md.bak"
+    readme.write_text("<!-- stallwise:begin -->\n\n<!-- stallwise:end -->\n")
+    write(output_dir=".", readme="README.md")
+    readme.write_bytes(readme.read_bytes().replace(b"\n", b"\r\n"))  # as git may check it out
+    write(output_dir=".", readme="README.md")
+    assert not backup.exists()
+    readme.write_bytes(edited := readme.read_bytes().replace(b"<!-- stallwise:end", b"Mine\r\n<!-- stallwise:end"))
+    assert str(backup) in write(output_dir=".", readme="README.md").warnings[0]
+    assert backup.read_bytes() == edited
+
+
+@pytest.mark.parametrize("block", ["```md\n%s```\n", "~~~\n%s~~~", "````\n```\n%s```\n````\n", "1. ```\n%s   ```\r\n"])
+def test_marks_in_a_code_block_are_only_an_example(block):
+    document = ("```inline``` code\n" + block % "   <!-- stallwise:begin -->\n   <!-- stallwise:end -->\n").encode()
+    once, _ = with_section(document, "first", "README.md")
+    twice, was_edited = with_section(once, "second", "README.md")
+    assert twice.startswith(document) and b"second" in twice and b"first" not in twice and not was_edited
+
+
+def test_an_edited_report_keeps_its_picture_and_figures(write, tmp_path, programs):
+    write(output_dir="out")
+    before = {path.name: path.read_bytes() for path in (tmp_path / "out").iterdir()}
+    (tmp_path / "out/bottleneck_report.md").write_bytes(b"Mine\n" + before["bottleneck_report.md"])
+    reply = write(profile=str(programs / "numpy_noise/before.json"), output_dir="out")
+    assert (tmp_path / "out/roofline.png").read_bytes() == before["roofline.png"]
+    assert (tmp_path / "out/metrics.json.bak").read_bytes() == before["metrics.json"]
+    assert "roofline.png in the folder is no part" in " ".join(reply.warnings)

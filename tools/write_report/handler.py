@@ -96,7 +96,7 @@ def answer(arguments: ReportArguments, workspace: Workspace) -> ReportReply:
     moved = folder.write_report(files)
     paths = [folder.path / name for name in REPORT_FILES if name in files]
     if readme:
-        folder.update(readme, report.markdown(2, os.path.relpath(folder.path, readme.parent)))
+        moved += folder.update(readme, report.markdown(2, os.path.relpath(folder.path, readme.parent)))
         paths.append(readme)
     return opened.stamp(
         ReportReply(
