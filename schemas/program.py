@@ -102,7 +102,7 @@ class ProgramTime(Row):
     phases: list[PhaseTime] = []
     """All of the recording's time, in the order in which the phases begin."""
     rank: int | None = omit_if_empty()
-    """In a job, the rank that the answer is about: the one that sets the pace."""
+    """In a job, the rank that the answer is about: the one that sets the pace, if any does."""
     others_wait_pct: float | None = omit_if_empty()
     """The share of the time for which the other ranks wait for it, if they clearly do."""
     devices: list[DeviceTime] = []

@@ -6,6 +6,7 @@ import re
 import pytest
 from support.clients import in_process
 
+import stallwise
 from stallwise.analysis.findings.causes import CAUSES
 from stallwise.backends.amd.rocprof.samples import STALL_KINDS as AMD_STALLS
 from stallwise.backends.nvidia.metrics.stalls import STALL_KINDS as NVIDIA_STALLS
@@ -202,3 +203,9 @@ def test_install_names_what_is_in_its_way(tmp_path, capsys):
     assert f"{RECEIPT} is damaged" in capsys.readouterr().err
     assert main(["skills", "install", str(tmp_path / RECEIPT)]) == 1
     assert "Not a directory" in capsys.readouterr().err
+
+
+def test_the_roofline_without_counters_counts_each_matrix_once():
+    (arguments,) = [each for _, each in calls("bottleneck-analysis/SKILL.md") if "time_ms" in each]
+    reply = stallwise.roofline(**arguments)
+    assert (reply.flops, reply.moved_bytes, reply.bottleneck) == (2 * 4096**3, 3 * 2 * 4096**2, "compute")
