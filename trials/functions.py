@@ -1,6 +1,7 @@
 """Checking and timing functions and KernelBench files, by a judge that runs in the user's interpreter."""
 
 import json
+import shlex
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -88,7 +89,10 @@ def run_functions(
     result = json.loads(result_file.read_text())
     if "error" in result:
         name = ":".join(filter(None, baseline))
-        raise InputError(f"The baseline {name} or its inputs failed, so nothing was compared. {result['error']}")
+        how = f"It ran in {host.find(python) or python}; pass `python` for another interpreter."
+        if not baseline.name:
+            how += f" It was read as a KernelBench file; to run it as a script, write {shlex.join(['python', name])!r}."
+        raise InputError(f"The baseline {name} or its inputs failed, so nothing was compared. {how} {result['error']}")
     launches, kernels = kernels_in(folder / "kernels-baseline")
     trials = [Trial(**trial) for trial in result["candidates"]]
     for index, trial in enumerate(trials):

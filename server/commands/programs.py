@@ -19,6 +19,18 @@ def _is_executable(path: Path) -> bool:
     return False
 
 
+def _cwd(arguments: dict[str, Any]) -> Path:
+    return Path(os.path.expanduser(arguments.get("cwd", ".")))
+
+
+def is_file(word: str, arguments: dict[str, Any]) -> bool:
+    return os.path.isfile(_cwd(arguments) / word)
+
+
+def is_program(word: str, arguments: dict[str, Any]) -> bool:
+    return bool(shutil.which(word)) or (is_file(word, arguments) and os.access(_cwd(arguments) / word, os.X_OK))
+
+
 def _source(words: Sequence[str], cwd: Path) -> dict[str, Any]:
     first, *rest = words
     if entry := python_entry(first):
@@ -38,7 +50,7 @@ def _source(words: Sequence[str], cwd: Path) -> dict[str, Any]:
 
 def how_to_run(syntax: Syntax, words: Sequence[str], arguments: dict[str, Any]) -> str:
     """The call that was likely meant, with the other arguments as given. Empty if the words name nothing to run."""
-    source = _source(words, Path(os.path.expanduser(arguments.get("cwd", ".")))) if words else {}
+    source = _source(words, _cwd(arguments)) if words else {}
     if not source or not source.keys() <= syntax.fields.keys():
         return ""
     others = {name: value for name, value in arguments.items() if name not in (CAPTURE, "env")}  # env may hold secrets

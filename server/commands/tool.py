@@ -66,6 +66,8 @@ def _check(parser: Parser, syntax: Syntax, given: dict[str, Any]) -> None:
         faults = str(error).removeprefix(f"Bad arguments for {syntax.tool.name}: ")
         if all(f"`{name}`" in faults for name in SOURCES):
             faults = "give exactly one of a capture (a file, a folder or an id), a program after `--`, and --function."
+        if "gpu_model" in syntax.fields and not given.get("gpu", "0").isdigit():
+            faults += " `gpu` takes an index; for a name, use `gpu_model`."
         parser.error(with_flags(faults, syntax.fields))
 
 

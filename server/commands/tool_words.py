@@ -10,11 +10,14 @@ from typing import Any, get_args, get_origin
 from pydantic.fields import FieldInfo
 
 from stallwise.profiles.store import PROFILE_ID
+from stallwise.schemas.benchmark import python_entry
 from stallwise.server.commands.flag_names import with_flags
 from stallwise.server.commands.parser import Parser, is_flag
-from stallwise.server.commands.programs import how_to_run
+from stallwise.server.commands.programs import how_to_run, is_file, is_program
 from stallwise.server.commands.syntax import CAPTURE, PROGRAM, Syntax, choices_of, flag_of, is_list, type_of
 from stallwise.tools.common.arguments import TAKES_PATH, RunArguments
+
+_QUOTE = "Give each command as one quoted word, such as 'python train.py'."
 
 
 def _is_map(field: FieldInfo) -> bool:
@@ -106,8 +109,29 @@ def _place_operands(parser: Parser, syntax: Syntax, operands: list[str], given: 
         elif operands and name not in given:
             given[name], *operands = operands
     if operands:
-        advice = "Put a program and its arguments after `--`, and quote" if syntax.takes_program else "Quote"
-        parser.error(f"{operands[0]!r} is one word too many. {advice} a value that holds spaces.")
+        if CAPTURE in given and is_file(operands[0], given):
+            advice = "To open several files of one run, pass their folder."
+        elif missing := [name for name in syntax.required_flags if name not in given]:
+            advice = f"Did you leave out {flag_of(missing[0])} before it?"
+        else:
+            advice = "Put a program and its arguments after `--`, and quote" if syntax.takes_program else "Quote"
+            advice += " a value that holds spaces."
+        parser.error(f"{operands[0]!r} is one word too many. {advice}")
+
+
+def _refuse_non_program(parser: Parser, syntax: Syntax, words: list[str], given: dict[str, Any]) -> None:
+    """For a capture or a script after `--`."""
+    if is_file(words[0], given) and not is_program(words[0], given):
+        advice = how_to_run(syntax, words, given) or "Give a capture without `--`, or make the file executable."
+        parser.error(f"{words[0]!r} is no program. {advice}")
+
+
+def _refuse_unquoted(parser: Parser, words: list[str], given: dict[str, Any]) -> None:
+    """For a program that is followed by its argument, and not by another command. A missing path may be either."""
+    first, second, *_ = words
+    is_argument = is_file(second, given) or not ("/" in second or " " in second)
+    if is_argument and is_program(first, given) and not is_program(second, given) and not python_entry(first):
+        parser.error(f"{second!r} is no program. {_QUOTE}")
 
 
 def read_words(parser: Parser, syntax: Syntax, words: list[str]) -> tuple[argparse.Namespace, dict[str, Any]]:
@@ -123,13 +147,20 @@ def read_words(parser: Parser, syntax: Syntax, words: list[str]) -> tuple[argpar
             given[name] = [item for text in values for item in _items(text, field)]
     if not after and len(left) > (CAPTURE in syntax.operands):  # one word may be a capture, which only reading tells
         _refuse_program(parser, syntax, ours, left, given)
-    parser.refuse_unknown_flags(left, "A program's own flags go after `--`." if syntax.takes_program else "")
+    takes_commands = not syntax.takes_program and issubclass(syntax.tool.arguments, RunArguments)
+    advice = "A program's own flags go after `--`." if syntax.takes_program else _QUOTE if takes_commands else ""
+    parser.refuse_unknown_flags(left, advice)
+    if "launcher" not in given and "PATH" not in given.get("env", {}):  # else we cannot look its programs up
+        if after and syntax.takes_program:
+            _refuse_non_program(parser, syntax, after, given)
+        elif takes_commands and len(left) > 1:
+            _refuse_unquoted(parser, left, given)
     if after and syntax.takes_program:
         if PROGRAM in given:
             parser.error("give the program either after `--` or as --command, not both.")
         given[PROGRAM] = after
-    elif after and issubclass(syntax.tool.arguments, RunArguments):  # each word would be run as a command of its own
-        parser.error("it takes no program after `--`. Give each command as one quoted word.")
+    elif after and takes_commands:  # each word would be run as a command of its own
+        parser.error(f"it takes no program after `--`. {_QUOTE}")
     else:
         left += after
     _place_operands(parser, syntax, left, given)

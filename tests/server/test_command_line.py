@@ -83,6 +83,9 @@ def commands_in(text):
         ("benchmark a --env N=1 'b 1,2' --json c", {"baseline": "a", "candidates": ["b 1,2", "c"], "env": {"N": "1"}}),
         ("benchmark --candidates train.py app --baseline a", {"baseline": "a", "candidates": ["train.py", "app"]}),
         ("benchmark --baseline a b --candidates c", {"baseline": "a", "candidates": ["b", "c"]}),
+        ("benchmark ./app ./unbuilt sh", {"baseline": "./app", "candidates": ["./unbuilt", "sh"]}),
+        ("benchmark ./app 'sh train.py'", {"baseline": "./app", "candidates": ["sh train.py"]}),
+        ("benchmark sh b --launcher ssh", {"baseline": "sh", "candidates": ["b"], "launcher": "ssh"}),
         ("write-report --output_dir out a.csv", {"profile": "a.csv", "output_dir": "out"}),
         ("wait-for-job j-1 --cancel", {"job_id": "j-1", "cancel": True}),
         ("read-guide slow-model", {"topic": "slow-model"}),
@@ -120,6 +123,14 @@ def test_the_other_commands_take_either_spelling_in_any_order():
         ("diagnose a --env A", "write NAME=VALUE"),
         ("diagnose a --ranks", "--ranks: expected at least one"),
         ("benchmark -- ./app 4096", "one quoted word"),
+        ("benchmark sh train.py sh train.py", "'train.py' is no program. Give each command as one quoted word"),
+        ("benchmark ./app 4096 ./app 4096", "one quoted word"),
+        ("benchmark sh -x train.py sh -x train.py", "one quoted word"),
+        ("analyze-timeline lr=3.json lr=3.json", "pass their folder"),
+        ("write-report lr=3.json out", "leave out --output-dir"),
+        (f"diagnose -- {shlex.quote(REPORT)}", "is no program. Give a capture without `--`"),
+        ("diagnose -- train.py 3", "stallwise diagnose -- python train.py 3"),
+        ("roofline --gpu h100", "use --gpu-model"),
     ],
 )
 def test_a_mistake_gets_a_short_usage_and_a_remedy(line, said, folder, capsys):
@@ -278,3 +289,10 @@ def test_a_guide_is_pointed_to_and_printed_as_it_is(capsys):
     printed = capsys.readouterr().out
     assert printed.startswith("## uncoalesced_access\n")
     assert printed in page.read_text()
+
+
+def test_a_failed_baseline_names_its_interpreter_and_how_to_run_a_script(folder, capsys):
+    (folder / "a.py").write_text("import absent\n")
+    assert main(["benchmark", "a.py", "a.py", "--python", sys.executable]) == 1
+    told = capsys.readouterr().err
+    assert f"in {sys.executable}; pass --python" in told and "'python a.py'" in told
