@@ -137,10 +137,16 @@ class KernelSections:
         rows = [
             ("TFLOPS", roofline.tflops, roofline.peak_tflops, roofline.compute_pct),
             ("Bandwidth(GB/s)", roofline.gbps, roofline.peak_gbps, roofline.bandwidth_pct),
-            ("memcpy baseline bandwidth(GB/s)", roofline.gbps, roofline.memcpy_gbps, roofline.memcpy_pct),
+            (
+                "memcpy baseline bandwidth(GB/s)",
+                roofline.memcpy_gbps and roofline.gbps,
+                roofline.memcpy_gbps,
+                roofline.memcpy_pct,
+            ),
         ]
         cells = [[name, *map(_figure, values)] for name, *values in rows]
-        notes = ["The last row sets the kernel against a copy of the same size, where one was measured."]
+        against_copy = "The last row sets the kernel's bandwidth against a measured copy of the same size."
+        notes = [against_copy if roofline.memcpy_gbps else "No copy was measured, so the last row is empty."]
         if roofline.peak_basis:
             notes.append(f"Compute peak: {prose(roofline.peak_basis)}.")
         return [table(("Metric", "Current", "Theoretical Peak", "Utilization(%)"), cells), " ".join(notes)]

@@ -9,6 +9,7 @@ from stallwise.schemas.units import format_number
 from stallwise.schemas.vendors import Traits
 
 _REREAD = "The same bytes are re-read, so not all of this traffic is needed: see poor_reuse in diagnose."
+_UNDER_BOTH_ROOFS = "is near neither roof. Only counters can tell whether latency, a full unit or extra work holds it"
 
 
 def _rate(value: float | None, share: float | None, unit: str, what: str) -> str | None:
@@ -86,8 +87,9 @@ def verdict(
 ) -> str:
     """`closing` sets the user's own counts beside the capture's, in place of the headroom."""
     rates = achieved(roofline)
+    by_counts_alone = roofline.bottleneck == "latency" and not (diagnosis and diagnosis.bottleneck)
     sentences = [
-        f"{name} {bound(roofline, traits, stop_at)}.",
+        f"{name} {_UNDER_BOTH_ROOFS if by_counts_alone else bound(roofline, traits, stop_at)}.",
         rates and f"It shows {rates}.",
         closing or headroom(roofline, stop_at, diagnosis),
         _REREAD if closing and diagnosis and rereads(diagnosis) else None,

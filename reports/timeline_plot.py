@@ -34,7 +34,10 @@ _CALL_LABELS = {"launch": "launch", "graph_launch": "launch", "copy": "copy or s
 _CALL_LABELS |= {"sync": "wait", "allocate": "allocation", "free": "allocation"}
 _PYTHON_COLOURS = ("#dddddd", "#bbbbbb")
 _IDLE_COLOUR = "#fbe3df"
-_PHASE_COLOURS = {"steps": ("#0072b2", "#56b4e9", "#009e73", "#cc79a7"), "once": ("#777777", "#aaaaaa", "#555555")}
+_PHASE_COLOURS = {
+    "steps": ("#0072b2", "#56b4e9", "#009e73", "#cc79a7"),
+    "once": ("#555555", "#e69f00", "#8a3b12", "#e4d63a", "#6a51a3", "#aaaaaa"),
+}
 _WAITING_COLOUR = "#eeeeee"
 
 
@@ -161,19 +164,21 @@ def _draw_phases(axes: Axes, scope: Scope) -> None:
         axes.broken_barh(bars, (0, 1), facecolors=colour)
         legend.append(Patch(color=colour, label=f"{plain_label(phase.name)} {phase.wall_ns / total_ns:.0%}"))
     axes.set(xlim=(0, max(last - first, 1) / 1e6), ylim=(0, 1), yticks=[])
+    axes.xaxis.set_major_formatter("{x:,.10g} ms")
     axes.set_title(f"The recording: {format_duration((last - first) / 1e3)}", loc="left")
     axes.legend(handles=legend, loc="lower right", bbox_to_anchor=(1, 1), ncols=5, fontsize=8, frameon=False)
 
 
 def _title(scope: Scope, choice: Choice | None, shown_ns: int) -> str:
-    if not (choice and choice.step and scope.phase):
-        return f"All GPU work, as recorded: {format_duration(shown_ns / 1e3)}"
+    rank = f" on rank {scope.pace.rank}" if scope.pace else ""
+    if not (choice and choice.step and scope.phase and scope.step_us):
+        return f"All GPU work{rank}, as recorded: {format_duration(shown_ns / 1e3)}"
     which = f"One of the slower {choice.share:.0%} of the steps" if choice.is_slow else "One step"
     phase = "" if scope.phase.name == "steps" else f" ({plain_label(scope.phase.name)})"
-    title = f"{which}{phase}, as recorded: {format_duration(shown_ns / 1e3)}"
-    if choice.step.detailed and scope.unprofiled and choice.step_us:
-        title += f" ({format_duration(choice.step_us)} while the host is not recorded)"
-    return title
+    shown, median = format_duration(shown_ns / 1e3), format_duration(scope.step_us)
+    return f"{which}{phase}{rank}, as recorded: {shown}" + (
+        f"; the median step takes {median}" if median != shown else ""
+    )
 
 
 def draw_step(scope: Scope) -> bytes:

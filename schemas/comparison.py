@@ -88,7 +88,9 @@ class CompareReply(Reply):
     resolved: list[str] = []
     """Causes that are gone."""
     remaining: list[str] = []
-    """Causes that are still there."""
+    """Causes that were findings before, and are still there."""
+    uncovered: list[str] | None = omit_if_empty()
+    """Causes that were there before, but are findings only now."""
     introduced: list[str] = []
     """Causes that are new."""
     not_compared: list[str] | None = omit_if_empty()

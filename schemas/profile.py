@@ -134,6 +134,7 @@ class Profile:
     collected: set[str] | None = None  # if we ran the program: the kernels about which another run would tell no more
     files: list[Path] = field(default_factory=list)  # of a folder: those read, their other forms, and those in `notes`
     unpacked: object = None  # keeps the temporary copy of a compressed file, which measurements read late
+    job: Timeline | None = None  # that of all ranks, where this profile was narrowed to some
 
     @property
     def all_timed(self) -> bool:

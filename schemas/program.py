@@ -105,5 +105,7 @@ class ProgramTime(Row):
     """In a job, the rank that the answer is about: the one that sets the pace, if any does."""
     others_wait_pct: float | None = omit_if_empty()
     """The share of the time for which the other ranks wait for it, if they clearly do."""
+    waits_for_rank: int | None = omit_if_empty()
+    """The rank that sets the pace, if `ranks` leaves it out."""
     devices: list[DeviceTime] = []
     """Each GPU's time."""

@@ -21,17 +21,19 @@ class CauseChanges:
     remaining: list[str] = field(default_factory=list)
     introduced: list[str] = field(default_factory=list)
     not_compared: list[str] = field(default_factory=list)
+    uncovered: list[str] = field(default_factory=list)
 
     def __or__(self, other: "CauseChanges") -> "CauseChanges":
         """A cause that either still shows is not resolved."""
         remaining = list(dict.fromkeys(self.remaining + other.remaining))
         introduced = [cause for cause in dict.fromkeys(self.introduced + other.introduced) if cause not in remaining]
-        shown = remaining + introduced
+        uncovered = [cause for cause in self.uncovered + other.uncovered if cause not in remaining + introduced]
+        shown = remaining + introduced + uncovered
         not_compared = [cause for cause in dict.fromkeys(self.not_compared + other.not_compared) if cause not in shown]
         resolved = [
             cause for cause in dict.fromkeys(self.resolved + other.resolved) if cause not in shown + not_compared
         ]
-        return CauseChanges(resolved, remaining, introduced, not_compared)
+        return CauseChanges(resolved, remaining, introduced, not_compared, uncovered)
 
 
 def kinds_of_data(subject: Subject) -> set[str]:
@@ -72,9 +74,10 @@ def cause_changes(before: Subject, earlier: Diagnosis, after: Subject, later: Di
     resolved, introduced = _visible(gone, before, after), _visible(come, after, before)
     return CauseChanges(
         resolved=resolved,
-        remaining=[cause for cause in is_there if cause in was_there],
+        remaining=[cause for cause in is_there if cause in old],
         introduced=introduced,
         not_compared=[cause for cause in gone + come if cause not in resolved + introduced],
+        uncovered=[cause for cause in new if cause in was_there and cause not in old],
     )
 
 

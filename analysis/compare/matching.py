@@ -1,13 +1,16 @@
 """Finding, in a second profile, the kernel and the launch that correspond to one in the first."""
 
+from itertools import accumulate
+
 import pandas as pd
 
 from stallwise.analysis.launches.names import function_name, is_collective
 from stallwise.analysis.launches.selection import Subject, median_launch, ranking, select, typical_launches
 from stallwise.schemas.errors import InputError
 from stallwise.schemas.profile import Profile
+from stallwise.schemas.units import first_few
 
-NAMES_SHOWN = 8
+NAMES_CHARACTERS = 220  # with these the message fits in a warning, whose cut would splice two names
 
 
 def counterpart(before: Subject, after: Profile, notes: list[str]) -> str:
@@ -24,7 +27,9 @@ def counterpart(before: Subject, after: Profile, notes: list[str]) -> str:
     if len(added) == 1 and sum(name not in new for name in old) == 1:
         notes.append(f"{before.name} is gone and {new[added[0]]} is new, so it is taken to be the same kernel renamed.")
         return added[0]
-    choices = ", ".join(new[name] for name in (added or list(new))[:NAMES_SHOWN])
+    names = [new[name] for name in added or new]
+    fitting = sum(end <= NAMES_CHARACTERS for end in accumulate(len(name) + len(", ") for name in names))
+    choices = first_few(names, fitting, counted=True)
     raise InputError(f"{before.name} is not in `after`. Name its counterpart with after_kernel, one of: {choices}.")
 
 

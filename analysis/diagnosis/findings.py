@@ -180,14 +180,16 @@ def _not_assessed(context: KernelContext, model: Model) -> list[str]:
         found.append("It lacks the duration or the throughput counters, so no gain can be estimated.")
     if found and context.subject.kernel not in (context.subject.profile.collected or ()):
         found.append("profile_application with `command` collects all of this.")
+    notes = [" ".join(found)] if found else []
     if context.code and not context.decoded:
-        found.append("The profiler's library cannot disassemble this GPU's code, so causes in instructions are unseen.")
-    return found
+        notes.append("The profiler's library cannot disassemble this GPU's code, so causes in instructions are unseen.")
+    # A reply sets these beside the program's findings, which can have the same causes, with gains.
+    return [f"Inside {context.subject.name}: {note}" for note in notes]
 
 
 def diagnose(subject: Subject, source_root: Path | None = None, overrides: Overrides = NO_OVERRIDES) -> Diagnosis:
     if is_collective(subject.kernel):
-        return Diagnosis(not_assessed=["This kernel is communication: its time is mostly waiting for other ranks."])
+        return Diagnosis(not_assessed=[f"{subject.name} is communication: its time is mostly waiting for other ranks."])
     context = KernelContext(subject, source_root, overrides)
     model = Model(context)
     waste = _weigh(WASTE_RULES, context, model)

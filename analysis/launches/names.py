@@ -20,6 +20,7 @@ FILTER_BUDGET_S = 2.0  # for all kernels together
 MAX_FILTER_CHARACTERS = 10_000
 MAX_FILTER_REPEATS = 100_000
 _COLLECTIVE = re.compile(COLLECTIVE)
+_RUNTIME_COPIES = ("__amd_rocclr_copy", "__amd_rocclr_fill")  # hipMemcpy and hipMemset can run as kernels
 _OPERATION = re.compile(r".Functor|.(?:_functor|_kernel_cuda|_kernel_impl|_kernel|Ops?|Impl)$")
 _BRACKETS = re.compile(r"([<>\[\]])")
 _WRAPPER = re.compile(r"gpu_kernel|(^|[AB])(Unary|Binary)Functor|^ReduceOp$|elementwise_kernel")
@@ -27,6 +28,13 @@ _WRAPPER = re.compile(r"gpu_kernel|(^|[AB])(Unary|Binary)Functor|^ReduceOp$|elem
 
 def is_collective(name: str) -> bool:
     return bool(_COLLECTIVE.match(_qualified_name(name)))
+
+
+def why_passed_over(name: str) -> str | None:
+    """What a kernel is, if it does none of the program's computing and so is never the default."""
+    if is_collective(name):
+        return "communication"
+    return "the runtime's own copy or fill" if name.startswith(_RUNTIME_COPIES) else None
 
 
 def function_name(name: str) -> str:

@@ -55,7 +55,7 @@ def only_ranks(profile: Profile, ranks: Sequence[int]) -> Profile:
     notes = [f"This answer is about rank {', '.join(map(str, sorted(set(ranks))))}, of {len(known)} ranks."]
     if any(each.launch is None and each.rank is None and (each.read_code or each.read_trace) for each in measurements):
         notes.append("Costs by instruction are pooled over all ranks that were sampled or traced.")
-    return replace(narrowed, measurements=measurements, notes=[*notes, *profile.notes])
+    return replace(narrowed, measurements=measurements, notes=[*notes, *profile.notes], job=profile.job or timeline)
 
 
 def spread(launches: pd.DataFrame) -> Spread | None:

@@ -10,7 +10,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 import pandas as pd
 
-from stallwise.analysis.launches.names import is_collective, matching, short_names
+from stallwise.analysis.launches.names import matching, short_names, why_passed_over
 from stallwise.analysis.launches.outliers import excess_us
 from stallwise.analysis.timeline.scope import scope_of
 from stallwise.schemas.capture import Target
@@ -176,6 +176,13 @@ def steady_launches(profile: Profile, launches: pd.DataFrame) -> pd.DataFrame:
     return kept if len(kept) else launches
 
 
+def _of_late_rank(profile: Profile, launches: pd.DataFrame) -> pd.DataFrame:
+    """Those of the rank for which the others wait, as the rest of the answer is about it; all, if there is none."""
+    scope = scope_of(profile) if launches["rank"].nunique() > 1 else None
+    own = launches[launches["rank"] == scope.pace.rank] if scope and scope.pace and scope.pace.others_wait else launches
+    return own if len(own) else launches
+
+
 def median_launch(launches: pd.DataFrame) -> int:
     times = launches["duration_us"].to_numpy() / launches["calls"].to_numpy()
     timed = int(np.count_nonzero(~np.isnan(times)))  # the others sort last
@@ -293,10 +300,11 @@ def _kernel_of_launch(profile: Profile, launch: int, names: list[str]) -> str:
 
 def _default_kernel(profile: Profile, names: list[str], filtered: bool, notes: list[str]) -> str:
     ranked = ranking(profile)
-    computing = [name for name in names if not is_collective(name)] or names
+    computing = [name for name in names if not why_passed_over(name)] or names
     kernel = computing[0]
     if kernel != names[0]:
-        notes.append(f"{ranked.short[names[0]]} holds more time, but it is communication, so it was passed over.")
+        what = why_passed_over(names[0])
+        notes.append(f"{ranked.short[names[0]]} holds more time, but it is {what}, so it was passed over.")
     candidates = set(computing)
     kernel = next(str(name) for name in ranked.warm_us.index if name in candidates)  # validation warns of the outlier
     if len(computing) > 1 and (steady := _steady_part(profile)):
@@ -330,8 +338,9 @@ def select(profile: Profile, kernel_filter: str | None = None, launch: int | Non
             "(Triton prints the winner with TRITON_PRINT_AUTOTUNING=1), then keep only that configuration."
         )
     if launch is None and len(launches):
-        steady = launches if tuned else steady_launches(profile, launches)
-        typical = typical_launches(steady, warm=steady.index[0] != launches.index[0])
+        of_rank = _of_late_rank(profile, launches)
+        steady = of_rank if tuned else steady_launches(profile, of_rank)
+        typical = typical_launches(steady, warm=steady.index[0] != of_rank.index[0])
         deep = launches.index.intersection(pd.Index([m.launch for m in measured if m.launch is not None]))
         if len(deep) and not typical.index.isin(deep).any():
             typical = typical_launches(launches.loc[deep])

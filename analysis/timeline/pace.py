@@ -23,6 +23,8 @@ class Pace:
     others_wait: float  # so much more for their peers; 0 unless that is clear
     computes_more: float
     waiting_in_collectives: float  # the share of its time in them for which another rank had not yet arrived
+    waits_for: int | None = None  # the rank that sets the pace, if the user asked about another
+    waiting_for_it: float = 0.0  # the share of its waiting that that rank does not have
 
 
 @dataclass(frozen=True)
@@ -54,22 +56,39 @@ def _waiting_in_collectives(own: Work, others: list[Work]) -> float:
     return float(1 - settled.min(axis=0).sum() / max(settled[0].sum(), 1))
 
 
-def pace_setter(timeline: Timeline) -> tuple[GpuTime, Pace | None]:
-    """The process to analyse: the busiest, of the rank that sets the pace, or of the lowest if none does."""
+def _busiest_first(timeline: Timeline) -> list[int]:
     ops = timeline.gpu_ops
-    busiest_first = (ops["start_ns"] - ops["end_ns"]).groupby(ops["process"]).sum().sort_values().index.tolist()
-    processes = {timeline.ranks[each]: each for each in reversed(busiest_first) if each in timeline.ranks}
-    if len(processes) < 2:
-        return _gpu_time(timeline, next(iter(processes.values()), busiest_first[0])), None
-    ranks = {rank: _measured(_gpu_time(timeline, processes[rank])) for rank in sorted(processes)}
-    chosen, least = min(ranks), min(ranks, key=lambda rank: ranks[rank].waits)
-    if ranks[chosen].waits - ranks[least].waits > CLEAR_LEAD:
-        chosen = least
-    elif max(each.waits for each in ranks.values()) < CLEAR_LEAD:  # nothing ties them, so the last ends the job
+    return (ops["start_ns"] - ops["end_ns"]).groupby(ops["process"]).sum().sort_values().index.tolist()
+
+
+def _process_by_rank(timeline: Timeline) -> dict[int, int]:
+    return {timeline.ranks[each]: each for each in reversed(_busiest_first(timeline)) if each in timeline.ranks}
+
+
+def _slowest(ranks: dict[int, _Rank]) -> int:
+    """The lowest, if none stands out."""
+    lowest, least = min(ranks), min(ranks, key=lambda rank: ranks[rank].waits)
+    if ranks[lowest].waits - ranks[least].waits > CLEAR_LEAD:
+        return least
+    if max(each.waits for each in ranks.values()) < CLEAR_LEAD:  # nothing ties them, so the last ends the job
         last = max(ranks, key=lambda rank: ranks[rank].span_ns)
-        chosen = last if ranks[last].span_ns > CLEARLY_LONGER * ranks[chosen].span_ns else chosen
-    own = ranks.pop(chosen)
+        return last if ranks[last].span_ns > CLEARLY_LONGER * ranks[lowest].span_ns else lowest
+    return lowest
+
+
+def pace_setter(timeline: Timeline, job: Timeline | None) -> tuple[GpuTime, Pace | None]:
+    """The process to analyse: the busiest of the slowest rank. It is set against the ranks of `job` too."""
+    asked = _process_by_rank(timeline)
+    left_out = {rank: each for rank, each in _process_by_rank(job).items() if rank not in asked} if job else {}
+    if not asked or len(asked | left_out) < 2:
+        return _gpu_time(timeline, next(iter(asked.values())) if asked else _busiest_first(timeline)[0]), None
+    ranks = {rank: _measured(_gpu_time(timeline, asked[rank])) for rank in sorted(asked)}
+    own = ranks.pop(chosen := _slowest(ranks))
+    ranks |= {rank: _measured(_gpu_time(job or timeline, left_out[rank])) for rank in sorted(left_out)}
     waits, computes = np.median([(each.waits, each.computes) for each in ranks.values()], axis=0).tolist()
-    lead = waits - own.waits
     waiting = _waiting_in_collectives(own.gpu.work, [each.gpu.work for each in ranks.values()])
+    late = min(ranks, key=lambda rank: ranks[rank].waits)
+    if own.waits - ranks[late].waits > CLEAR_LEAD:
+        return own.gpu, Pace(chosen, 0.0, own.computes - computes, waiting, late, 1 - ranks[late].waits / own.waits)
+    lead = waits - own.waits
     return own.gpu, Pace(chosen, lead if lead > CLEAR_LEAD else 0.0, own.computes - computes, waiting)

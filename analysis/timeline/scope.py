@@ -153,10 +153,13 @@ def _lacks_work(launches: pd.DataFrame, steps: Steps | None) -> bool:
     return not likely_us < MUCH_UNTIMED * launches["duration_us"].sum()
 
 
-def _steady_scope(profile: Profile, recorded: Timeline) -> Scope:
+def _mended(recorded: Timeline) -> Timeline:
     ends, ops = possible_ends(recorded), recorded.gpu_ops
-    mended = replace(recorded, gpu_ops=ops.assign(end_ns=ends)) if (ends != ops["end_ns"]).any() else recorded
-    gpu, pace = pace_setter(mended)
+    return replace(recorded, gpu_ops=ops.assign(end_ns=ends)) if (ends != ops["end_ns"]).any() else recorded
+
+
+def _steady_scope(profile: Profile, recorded: Timeline) -> Scope:
+    gpu, pace = pace_setter(_mended(recorded), profile.job and _mended(profile.job))
     phases = phases_of(gpu)
     main = next((each for each in phases[:1] if each.steps or each.name == ONE_PASS), None)
     if main and _lacks_work(profile.launches, main.steps):

@@ -139,6 +139,7 @@ def program_time(scope: Scope) -> ProgramTime:
         "phases": _rows(scope),
         "rank": pace.rank if pace else None,
         "others_wait_pct": 100 * pace.others_wait if pace and pace.others_wait else None,
+        "waits_for_rank": pace.waits_for if pace else None,
         "devices": _devices(scope),
     }
     if not scope.phase:

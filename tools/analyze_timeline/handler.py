@@ -16,6 +16,7 @@ from stallwise.tools.common.program_wording import (
     about_program,
     after_program_finding,
     other_work,
+    to_the_late_rank,
 )
 from stallwise.tools.common.workspace import Workspace
 
@@ -75,7 +76,7 @@ def answer(arguments: TimelineArguments, workspace: Workspace) -> TimelineReply:
     opened.notes += scope.notes
     if arguments.names_kernel:
         opened.notes.append("The timeline covers every kernel; kernel_filter and launch only pick the one in `next`.")
-    steps = after_program_finding(opened, findings[0]) if findings else []
+    steps = to_the_late_rank(opened, time) or (after_program_finding(opened, findings[0]) if findings else [])
     steps += _into_the_kernel(opened, arguments, time)
 
     def build(rows: int) -> TimelineReply:

@@ -89,7 +89,7 @@ class Opened:
     def call(self, tool: str, why: str, **arguments: JsonValue) -> Next:
         """A further question about this profile."""
         given = {name: value for name, value in arguments.items() if value is not None}
-        given |= {"ranks": list(self.ranks)} if self.ranks else {}
+        given |= {"ranks": list(self.ranks)} if self.ranks and "ranks" not in given else {}
         given |= self.window.model_dump(exclude_defaults=True)
         return Next(why=why, tool=tool, arguments={"profile": self.profile_id, **given})
 

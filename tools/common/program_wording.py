@@ -59,6 +59,8 @@ def _about_the_rest(time: ProgramTime) -> str:
 
 
 def _about_rank(time: ProgramTime) -> str:
+    if time.waits_for_rank is not None:
+        return f" That is rank {time.rank}, which waits for rank {time.waits_for_rank}: look at that one first."
     if time.others_wait_pct:
         return f" Rank {time.rank} sets the pace: the others wait for it for {time.others_wait_pct:.0f}% of the time."
     return "" if time.rank is None else f" That is rank {time.rank}; no one rank sets the pace."
@@ -136,7 +138,15 @@ def after_program_finding(opened: Opened, finding: Finding) -> list[Next]:
     ]
 
 
+def to_the_late_rank(opened: Opened, time: ProgramTime | None) -> list[Next]:
+    if not time or (late := time.waits_for_rank) is None:
+        return []
+    return [opened.call("analyze_timeline", f"Why rank {late} is late", ranks=[late])]
+
+
 def after_overview(opened: Opened, subject: Subject, overview: Overview) -> list[Next]:
+    if overview.program_leads and (late := to_the_late_rank(opened, overview.time)):
+        return late
     by_call = opened.call("analyze_timeline", "Time by the user's call")
     if overview.program_leads and (leading := overview.leading):
         return [*after_program_finding(opened, leading), by_call]

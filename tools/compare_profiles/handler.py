@@ -42,7 +42,9 @@ def _change(pair: Pair) -> str:
 
 def _about_kernel(reply: CompareReply, kernel: Pair | None) -> str:
     if kernel:
-        return f"{reply.kernel} {_change(kernel)}"
+        counts = kernel.before.launches, kernel.after.launches
+        basis = " Those are the medians of {:,} and {:,} typical launches.".format(*counts) if max(counts) > 1 else ""
+        return f"{reply.kernel} {_change(kernel)}{basis}"
     summary = f"A capture has no duration for {reply.kernel}, so it is unknown which is faster."
     if lifetime := next(iter(reply.per_wave or []), None):
         summary += f" A wave lives {lifetime.before:.0f} cycles, then {lifetime.after:.0f}."
@@ -82,11 +84,13 @@ def _judge_the_run(reply: CompareReply, runs: Runs, step: Pair | None) -> None:
 
 
 def _about_causes(reply: CompareReply) -> str:
-    causes = [
-        f"{label} {', '.join(names)}"
-        for label, names in (("resolved", reply.resolved), ("remaining", reply.remaining), ("new", reply.introduced))
-        if names
-    ]
+    lists = {
+        "resolved": reply.resolved,
+        "remaining": reply.remaining,
+        "uncovered": reply.uncovered,
+        "new": reply.introduced,
+    }
+    causes = [f"{label} {', '.join(names)}" for label, names in lists.items() if names]
     return f" Causes: {'; '.join(causes)}." if causes else ""
 
 

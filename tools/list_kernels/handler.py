@@ -1,7 +1,7 @@
 from functools import cache, partial
 
 from stallwise.analysis.launches.kernels import kernel_page, kernel_row, kernel_share, launch_count, total_us
-from stallwise.analysis.launches.names import is_collective
+from stallwise.analysis.launches.names import is_collective, why_passed_over
 from stallwise.analysis.launches.ranks import rank_rows
 from stallwise.analysis.launches.selection import kernels_matching, select
 from stallwise.schemas.kernels import KernelsReply, RankRow
@@ -32,7 +32,8 @@ def answer(arguments: ListArguments, workspace: Workspace) -> KernelsReply:
         names = [select(profile, arguments.kernel_filter, arguments.launch).kernel]
     total, launches = total_us(profile, names), launch_count(profile, names)
     communication = total_us(profile, list(filter(is_collective, names)))
-    top = kernel_share(profile, next((name for name in names if not is_collective(name)), names[0]))
+    top_name = next((name for name in names if not why_passed_over(name)), names[0])
+    top = kernel_share(profile, top_name)
     summary = f"{len(names)} kernel(s)" + (f" in {launches} launch(es)" if launches else "")
     if total is None:
         summary += ". The capture has no durations, so it cannot tell which kernel matters."
@@ -40,7 +41,7 @@ def answer(arguments: ListArguments, workspace: Workspace) -> KernelsReply:
         summary += f" take {format_duration(total)} of GPU time."
         if communication:
             summary += f" Communication holds {percent(communication, total):.0f}% of it."
-        if top.share_pct is not None and not top.communication:
+        if top.share_pct is not None and not why_passed_over(top_name):
             summary += f" Of the compute kernels {top.name} holds most, {top.share_pct:.0f}% of all GPU time."
     ranks = rank_rows(profile, names)
     if len(ranks) < 2:

@@ -64,8 +64,7 @@ def answer(arguments: ApplicationArguments, workspace: Workspace) -> Application
     if ranked.groups and not findings and not overview.library:
         summary += f" {about_hotspot(ranked.hotspot(1, opened.source_root))}"
     warnings = subject_caveats(subject) if shows_code else []
-    if not_assessed := [*overview.not_assessed, *(diagnosis.not_assessed if shows_code else [])]:
-        warnings.append(" ".join(not_assessed))
+    warnings += [*overview.not_assessed, *(diagnosis.not_assessed if shows_code else [])]
     warnings += program_caveats(opened, overview)
     steps = after_overview(opened, subject, overview)
     if len(findings) > FINDINGS_SHOWN:

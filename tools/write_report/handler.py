@@ -81,16 +81,13 @@ def answer(arguments: ReportArguments, workspace: Workspace) -> ReportReply:
         trace = trace_of(opened.profile.device, scope, overview.findings, kernel.subject if kernel else None)
         files |= {TIMELINE_PICTURE: draw_step(scope), TRACE: trace.content}
         warnings = [*trace.notes, *scope.notes, *warnings]
-    lacking = list(overview.not_assessed)
-    if kernel and overview.kernel.not_assessed:
-        lacking.append(f"Inside {kernel.subject.name}: {' '.join(overview.kernel.not_assessed)}")
     report = Report(
         opening,
         overview,
         kernel,
         about_program(overview.time) if overview.time and not overview.program_leads else "",
         call_sites(scope) if scope else [],
-        [*caveats_of(opened.profile), *opened.notes, *lacking, *warnings],
+        [*caveats_of(opened.profile), *opened.notes, *overview.not_assessed, *overview.kernel.not_assessed, *warnings],
     )
     files |= {TEXT: report.markdown().encode(errors="replace"), METRICS: _metrics(opened, kernel, overview)}
     moved = folder.write_report(files)

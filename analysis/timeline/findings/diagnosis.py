@@ -153,7 +153,13 @@ def _judged(
     if gain < (threshold.MIN_HOST_GAIN if candidate.on_host else threshold.MIN_GAIN):
         return None
     if step.choice.is_slow:
-        which = f" That is in {step.choice.share:.0%} of the steps, and the gain is for the mean step."
+        affected = sum(
+            each.choice.share for each, left_us in zip(steps, after_us, strict=True) if left_us < each.time_us
+        )
+        which = f" That is in {step.choice.share:.0%} of the steps"
+        if affected > step.choice.share:
+            which += f"; another {affected - step.choice.share:.0%} of them lose time in the same way"
+        which += ", and the gain is for the mean step."
         often = step.choice.share >= threshold.RECURRING_WAIT_SHARE
         candidate = replace(candidate, mechanism=candidate.mechanism + which, sets_pace=candidate.sets_pace and often)
     ideal = [each.ideal if each and each.ideal else own.replay for own, each in zip(steps, candidates, strict=True)]
@@ -175,7 +181,8 @@ def program_findings(profile: Profile, scope: Scope, source_root: Path | None) -
     notes = not_assessed(steps[0], idle_explained, own_run=profile.collected is not None)
     if held_back:
         notes.append(
-            f"What the host waits for sets the pace. Only once that is faster can these gain: {', '.join(held_back)}."
+            f"Also found: {', '.join(held_back)}. Fix {found[0][0].cause} first: until then, the host would spend any "
+            "time that it saves on waiting longer."
         )
     return ProgramDiagnosis(by_wall_speedup(finding for finding, _ in found), notes, steps)
 

@@ -57,8 +57,16 @@ def _communication(step: TypicalStep) -> Candidate | None:
     else:
         mechanism = f"For {format_duration(alone.sum())} of a step the GPU only communicates."
     pace, gpu = step.scope.pace, step.scope.gpu
-    if in_turn := bool(pace and not on_host and pace.waiting_in_collectives > threshold.MOST):
-        assert pace
+    case, peers_left = None, fit.NARROWER_SHARE
+    if pace and pace.waits_for is not None:
+        case, peers_left = "slow_rank", 1 - pace.waiting_for_it
+        fixed = replay.with_durations(collectives, replay.duration - alone * pace.waiting_for_it)
+        mechanism += (
+            f" Rank {pace.waits_for} is late: {pace.waiting_for_it:.0%} of that is waiting for it, which sending less "
+            f"would not shorten. The estimate is for ranks that are all as quick as rank {pace.rank}."
+        )
+    elif pace and not on_host and pace.waiting_in_collectives > threshold.MOST:
+        case = "slow_rank"
         fixed = replay.with_durations(collectives, replay.duration * (1 - pace.waiting_in_collectives))
         mechanism += (
             f" The ranks are late in turn: {pace.waiting_in_collectives:.0%} of it is waiting for the last one."
@@ -67,10 +75,12 @@ def _communication(step: TypicalStep) -> Candidate | None:
         mechanism += " No other rank waits much less, so no one rank is late."
     else:
         mechanism += " That includes any wait for a slower rank, which a recording of all ranks would name."
+    if not case and (on_host or fixed is narrower):
+        mechanism += " The estimate is for half the bytes."
     return Candidate(
         cause="exposed_communication",
-        case="slow_rank" if in_turn else None,
-        fixed=replace(fixed, for_peers_us=replay.for_peers_us * fit.NARROWER_SHARE),
+        case=case,
+        fixed=replace(fixed, for_peers_us=replay.for_peers_us * peers_left),
         ideal=replace(replay.without_ops(collectives), for_peers_us=0.0),
         place=step.place_in(gpu.for_peers) if on_host else step.place_of(step.ops["stack"], alone),
         during=(step.running(collectives) - gpu.computing) | (gpu.for_peers & Busy.between(*step.window_ns)),
@@ -79,7 +89,7 @@ def _communication(step: TypicalStep) -> Candidate | None:
             figure("communication in a step", replay.duration[collectives].sum() + replay.for_peers_us, "us"),
             figure("of which nothing overlaps", alone.sum() + replay.for_peers_us, "us"),
         ],
-        mechanism=mechanism + (" The estimate is for half the bytes." if on_host or fixed is narrower else ""),
+        mechanism=mechanism,
         keywords=_KEYWORDS,
         measured=not on_host,
     )

@@ -29,7 +29,8 @@ def _about_idle_time(step: TypicalStep) -> str | None:
     scope, gpu = step.scope, step.scope.gpu
     if (idle := shares(scope)["host"]) <= 1 - NEARLY_ALWAYS_BUSY:
         return None
-    said = f"The GPU is idle for {idle:.0%} of the time"
+    besides = "Besides the waits for other ranks, the" if gpu.for_peers.length else "The"
+    said = f"{besides} GPU is idle for {idle:.0%} of the time"
     if gpu.may_be_waiting:
         return (
             f"{said}, in uneven gaps of which nothing was recorded. The host may be waiting for requests, or preparing "

@@ -1,6 +1,7 @@
 """Where a recording's time goes: phases, slow steps, the user's step, waiting and ranks."""
 
 import random
+import re
 
 import pytest
 from support.timelines import Program
@@ -438,3 +439,17 @@ def test_a_thread_that_is_starting_is_charged_to_the_call_that_it_makes():
             infer(program)
     first = answer(program)[1].findings[0]
     assert (first.cause, first.function, first.line_inferred) == ("host_work", "answer", True)
+
+
+@pytest.mark.parametrize(("usual_us", "shares"), [(4000, [20, 80]), (0, [20])])
+def test_a_fault_of_the_slow_steps_says_whether_the_others_have_it(usual_us, shares):
+    program = Program()
+
+    def load(step):
+        program.sync()
+        with program.at("load_batch", 2):
+            program.host(30_000 if step in (3, 7, 12, 14, 21, 26) else usual_us)
+
+    train(program, 30, load)
+    mechanism = answer(program)[1].findings[0].mechanism
+    assert list(map(int, re.findall(r"(\d+)% of the", mechanism))) == pytest.approx(shares, abs=3)
