@@ -4,6 +4,7 @@ import random
 from collections import defaultdict
 from unittest.mock import Mock
 
+from stallwise.trials.standalone.evidence import Evidence
 from stallwise.trials.standalone.judge import WARM_UP_ROUNDS, Judge
 
 
@@ -21,3 +22,9 @@ def test_rounds_of_functions_alternate_their_order():
     Judge._race(judge)
     first, *later = orders[WARM_UP_ROUNDS : WARM_UP_ROUNDS + 4]
     assert (len(first), later) == (3, [first[::-1], first, first[::-1]])
+
+
+def test_one_call_that_was_held_up_does_not_shorten_the_burst():
+    evidence = Evidence(1)
+    evidence.calls_s += [0.001] * 15 + [0.1]
+    assert evidence.call_s == 0.001

@@ -28,7 +28,8 @@ class Evidence:
         self.heats: list[list[float]] = []  # log speedups, for each fresh pair of processes
         self.unexplained_us: list[float] = []  # the judge's clock, less the time that the process reported
         self.host_shares: list[float] = []
-        self.call_s = self.turn_s = 0.0  # by the judge's clock: its last call, and that with its preparation
+        self.calls_s: list[float] = []  # by the judge's clock
+        self.turn_s = 0.0  # its last call, with the preparation
         self.proved: set[str] = set()  # the results that it has matched within limits that were sharp
         self.random: dict[str, list[float]] = {}  # as the referee last gave it
         self._blunt: dict[str, str] = {}
@@ -36,6 +37,11 @@ class Evidence:
     @property
     def is_out(self) -> bool:
         return "failure" in self.trial
+
+    @property
+    def call_s(self) -> float:
+        """Of a call that a busy host did not hold up."""
+        return _lower_quartile(self.calls_s)
 
     def fail(self, failure: str, reason: str) -> None:
         self.trial.update(failure=failure, reason=reason)

@@ -163,7 +163,8 @@ class Judge:
         except Failure as failure:
             self._fail(key, "failed", str(failure))
             return None
-        evidence.call_s, evidence.turn_s = seen_s, worker.spent_s - spent_s
+        evidence.calls_s.append(seen_s)
+        evidence.turn_s = worker.spent_s - spent_s
         worker.pauses = self._referee.pauses = not self._gpu
         checked = self._ask_referee("check", handed=ran["handed"], proved=list(evidence.proved), random=evidence.random)
         evidence.note_check(checked, self._task["results"])
