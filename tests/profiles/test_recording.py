@@ -138,7 +138,7 @@ def test_the_deadline_keeps_the_timeline(machine_with):
     assert warned(reply, "deadline")
 
 
-@pytest.mark.parametrize(("stopped_in", "said"), [("first", "while the program ran"), ("later", "after the survey")])
+@pytest.mark.parametrize(("stopped_in", "said"), [("first", "while the program ran"), ("later", "after the first run")])
 async def test_a_cancel_keeps_what_was_recorded(machine_with, tmp_path, stopped_in, said):
     machine_with()
     linger = [{"touch": str(tmp_path / "lingers")}, {"sleep": 60}]
