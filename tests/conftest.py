@@ -3,12 +3,15 @@ import os
 import sys
 import tarfile
 import tempfile
+from collections import Counter
 from pathlib import Path
 
 import pytest
 from support.stand_ins.cuda_machine import Machine
 
 from stallwise.server.runtime import pool
+
+TESTS = Path(__file__).parent
 
 
 def pytest_configure():
@@ -20,8 +23,17 @@ def pytest_configure():
 
 
 def pytest_collection_modifyitems(items):
-    """The short files that never wait come last, so that no core is idle at the end."""
-    items.sort(key=lambda item: item.nodeid.startswith("tests/analysis/"))
+    """Takes a file from each folder in turn, so that tests that wait run beside those that compute.
+
+    The analysis never waits and comes last, so that no core is idle at the end.
+    """
+    taken, places = Counter(), {}
+    for item in items:
+        if item.path not in places:
+            folder = item.path.relative_to(TESTS).parts[0]
+            taken[folder] += 1
+            places[item.path] = (folder == "analysis", taken[folder])
+    items.sort(key=lambda item: places[item.path])
 
 
 def pytest_collection_finish():
@@ -62,7 +74,7 @@ def captures():
 
 def unpacked(name, tmp_path_factory):
     folder = tmp_path_factory.mktemp("recorded")
-    with tarfile.open(Path(__file__).parent / f"data/{name}.tar.xz") as archive:
+    with tarfile.open(TESTS / f"data/{name}.tar.xz") as archive:
         archive.extractall(folder, filter="data")
     return folder / name
 
@@ -94,7 +106,7 @@ def gpu_env(tmp_path_factory):
 @pytest.fixture
 def stored(home):
     """The id of a capture that was stored in format version 1."""
-    with tarfile.open(Path(__file__).parent / "data/store-v1.tar.xz") as archive:
+    with tarfile.open(TESTS / "data/store-v1.tar.xz") as archive:
         archive.extractall(home, filter="data")
     return "p-d16c220894d4"
 
