@@ -1,6 +1,7 @@
 """Arithmetic on figures that may not have been collected, and figures and texts in brief."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from difflib import get_close_matches
 from typing import TypeVar, overload
 
 K = TypeVar("K")
@@ -43,6 +44,11 @@ def first_few(names: Sequence[str], shown: int, counted: bool = False) -> str:
     rest = len(names) - shown
     more = f" and {rest} more" if counted else " and more"
     return ", ".join(names[:shown]) + (more if rest > 0 else "")
+
+
+def nearest_name(typed: str, known: Iterable[str]) -> str:
+    """A sentence to append to an error, or nothing where no name is near."""
+    return "".join(f" Did you mean {name}?" for name in get_close_matches(typed[:80], list(known), 1))
 
 
 def format_number(value: float | None, unit: str = "") -> str:

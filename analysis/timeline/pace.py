@@ -62,6 +62,8 @@ def _busiest_first(timeline: Timeline) -> list[int]:
 
 
 def _process_by_rank(timeline: Timeline) -> dict[int, int]:
+    if not timeline.ranks:
+        return {}
     return {timeline.ranks[each]: each for each in reversed(_busiest_first(timeline)) if each in timeline.ranks}
 
 

@@ -1,13 +1,12 @@
 """`stallwise serve`: the MCP server's options, and its start."""
 
 import argparse
-import gc
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 
 from stallwise.profiles.store import Store
 from stallwise.schemas.errors import InputError
 from stallwise.server.runtime.calls import REPLY_WITHIN_S, Policy
+from stallwise.server.runtime.start_up import uncollected
 from stallwise.tools.catalog import TOOLS
 
 HTTP_HOST = "127.0.0.1"
@@ -15,19 +14,8 @@ HTTP_PORT = 8765
 ALWAYS_SERVED = ("read_guide", "wait_for_job")
 
 
-@contextmanager
-def _uncollected() -> Iterator[None]:
-    """Imports and schemas make many objects and no garbage, and searching them for it slows the start."""
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.freeze()
-        gc.enable()
-
-
 def run(options: argparse.Namespace) -> int:
-    with _uncollected():
+    with uncollected():
         import anyio
 
         from stallwise.server.mcp.listing import listed_tools

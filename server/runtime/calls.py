@@ -3,13 +3,13 @@
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from difflib import get_close_matches
 from typing import Any, Self
 
 from pydantic import ValidationError
 
 from stallwise.profiles.store import Store, new_profile_id
 from stallwise.schemas.errors import InputError
+from stallwise.schemas.units import nearest_name
 from stallwise.server.runtime.task import Task
 from stallwise.tools.catalog import TOOLS
 from stallwise.tools.common.arguments import Arguments
@@ -61,7 +61,7 @@ def check_arguments(tool: AnyTool, given: Mapping[str, Any]) -> Arguments:
     if "profile" in known and "profile" not in given:  # models pass the id under the name that replies give it
         given = {"profile" if name == "profile_id" else name: value for name, value in given.items()}
     if unknown := sorted(given.keys() - known):
-        nearest = "".join(f" Did you mean {name}?" for name in get_close_matches(unknown[0][:80], known, 1))
+        nearest = nearest_name(unknown[0], known)
         raise InputError(
             f"{tool.name} has no argument {', '.join(unknown)[:200]}.{nearest} It takes: {', '.join(known)}."
         )

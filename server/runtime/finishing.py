@@ -22,7 +22,7 @@ def _with_plot_kept(reply: Reply, store: Store) -> Reply:
 
 
 def _with_served_steps(reply: Reply, served: Sequence[str]) -> Reply:
-    steps = [step for step in reply.next if step.tool is None or step.tool in served]
+    steps = [step for step in reply.next if step.tool in served]
     return reply if steps == reply.next else reply.model_copy(update={"next": steps})
 
 

@@ -4,7 +4,6 @@ The worker cannot do this itself: it may be stuck in native code, or gone. The s
 input open and never writes to it, so its end means "stop", however the server ended.
 """
 
-import gc
 import os
 import select
 import signal
@@ -13,6 +12,7 @@ import sys
 import traceback
 
 from stallwise.hosts import processes, scratch
+from stallwise.server.runtime.start_up import uncollected
 
 KILLED_BY_SIGNAL = 128  # plus the signal's number, as in a shell
 
@@ -48,11 +48,9 @@ def main(channel: int) -> int:
         return _supervise(worker, supervisor_end)
     supervisor_end.close()
     try:
-        gc.disable()  # imports make many objects and no garbage, and searching them for it slows the start
-        from stallwise.server.runtime.worker import serve
+        with uncollected():
+            from stallwise.server.runtime.worker import serve
 
-        gc.freeze()
-        gc.enable()
         serve(channel, worker_end)
     except Exception:
         traceback.print_exc()

@@ -1,13 +1,13 @@
 """The skills' pages and their sections, by address or by name."""
 
 import re
-from difflib import get_close_matches
 from functools import cache
 from pathlib import Path
 
 from stallwise import skills
 from stallwise.analysis.findings.causes import CAUSES
 from stallwise.schemas.errors import InputError
+from stallwise.schemas.units import nearest_name
 
 SKILLS = Path(skills.__file__).resolve().parent
 SCHEME = "skill://"
@@ -47,7 +47,7 @@ def _names() -> dict[str, list[str]]:
 
 def _unknown(topic: str) -> InputError:
     names = _names()
-    nearest = "".join(f" Did you mean {name}?" for name in get_close_matches(topic[:80], names, 1))
+    nearest = nearest_name(topic, names)
     return InputError(f"There is no guide on {topic[:200]!r}.{nearest} Pass one of: {', '.join(names)}.")
 
 

@@ -12,10 +12,10 @@ from stallwise.schemas.errors import InputError
 from stallwise.schemas.plain_text import harmless, harmless_copy
 from stallwise.schemas.reply import Next, Row, omit_if_empty
 from stallwise.schemas.units import shorten
+from stallwise.tools.common.budget import REPLY_BUDGET
 
 INDEX = "stallwise://profiles"
 RECENT_PROFILES = 20
-MAX_INDEX_CHARACTERS = 7600
 MAX_TEXT_CHARACTERS = 200
 MAX_NOTE_CHARACTERS = 600
 MAX_NOTES = 8
@@ -82,7 +82,7 @@ def recent(store: Store, ids: list[str]) -> list[Entry]:
 def read_index(store: Store) -> str:
     ids = store.ids()
     index = Index(total=len(ids), profiles=recent(store, ids))
-    while len(index.model_dump_json()) > MAX_INDEX_CHARACTERS:
+    while len(index.model_dump_json()) > REPLY_BUDGET:
         index.profiles.pop()
     return index.model_dump_json()
 
