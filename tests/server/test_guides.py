@@ -62,6 +62,7 @@ def test_a_topic_is_found_as_it_is_typed(typed, meant):
         ({"topic": "causes.md#nothing"}, "no section 'nothing'"),
         ({"topic": "bank_conflict", "offset": 10**6}, "smaller `offset`"),
         ({"topic": "stallwise://profiles/../log"}, "no profile"),
+        ({"topic": "stallwise://profiles/p-000000000000"}, "Read stallwise://profiles for the newest"),
         ({"topic": "stallwise://profiles/a/b/c"}, "nothing at"),
         ({"topic": "stallwise://plots/../a.png"}, "no plot"),
     ],

@@ -2,7 +2,8 @@
 
 import os
 import shlex
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from datetime import datetime
 from pathlib import Path
 
@@ -79,6 +80,15 @@ def recent(store: Store, ids: list[str]) -> list[Entry]:
     return entries
 
 
+@contextmanager
+def _pointing_to_the_index() -> Iterator[None]:
+    """The store's own remedy is a command, which a model with only tools cannot run."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{error} Read {INDEX} for the newest.") from None
+
+
 def read_index(store: Store) -> str:
     ids = store.ids()
     index = Index(total=len(ids), profiles=recent(store, ids))
@@ -88,7 +98,8 @@ def read_index(store: Store) -> str:
 
 
 def read_profile(store: Store, id: str) -> str:
-    manifest = store.manifest(id)
+    with _pointing_to_the_index():
+        manifest = store.manifest(id)
     entry, steps = _entry(id, manifest), []
     if entry.holds != "log":
         steps.append(Next(why="What it shows", tool="profile_application", arguments={"profile": id}))
@@ -110,7 +121,8 @@ def _both_ends(log: Path, limit: int) -> str:
 
 
 def read_log(store: Store, id: str) -> str:
-    folder = store.folder(id)
+    with _pointing_to_the_index():
+        folder = store.folder(id)
     logs = sorted(folder.rglob("*.log"), key=lambda log: (log.stat().st_mtime_ns, log))
     if not logs:
         return f"Profile {id} has no log: only a capture that stallwise ran has one."
