@@ -26,6 +26,8 @@ GPU_OP_COLUMNS: dict[str, type] = {
     "stream": int,
     "correlation": int,  # shared with its call, and by all work of one graph replay; rises within a process
     "call": int,  # a row of `calls`
+    "captured": int,  # for the work of a graph's replay, the correlation of the call that was captured for it
+    "origin": int,  # the row of `calls` whose operator and stack it has: the captured one if known, else `call`
     "launch": int,  # a kernel's row of Profile.launches
     "grid": object,  # blocks, as "x,y,z"
     "block": object,
@@ -52,6 +54,8 @@ OPERATOR_COLUMNS: dict[str, type] = {
     "stack": int,
     "shapes": object,  # of its inputs: a list of dimensions for each
     "dtypes": object,  # a name for each input
+    "inputs": object,  # a tuple with an Input for each, in the order of the operator's schema
+    "module": object,  # the ModulePath of the innermost module that called it; a backward operator has none
 }
 RANGE_COLUMNS: dict[str, type] = {**_INTERVAL, "thread": int, "name": object}
 HOST_SPAN_COLUMNS: dict[str, type] = {**_INTERVAL, "thread": int, "stack": int}
@@ -61,6 +65,25 @@ class StackFrame(NamedTuple):
     file: str | None  # None for a built-in function or a module's name
     line: int | None
     function: str  # its bare name
+
+
+@dataclass(frozen=True)
+class Tensor:
+    shape: tuple[int, ...]
+    dtype: str | None = None  # as Python names it after "torch.", such as bfloat16
+    strides: tuple[int, ...] | None = None  # in elements; None also for a sparse tensor
+
+
+Number = bool | int | float
+Input = Tensor | tuple[Tensor, ...] | Number | tuple[Number, ...] | None  # None also for what was not recorded
+
+
+class Module(NamedTuple):
+    name: str | None  # in the module that holds it; None for an outermost one, and for one that nothing holds
+    kind: str  # its class
+
+
+ModulePath = tuple[Module, ...]  # outermost first, with containers such as a ModuleList
 
 
 def table_of(columns: Mapping[str, type], given: Mapping[str, Any] | None = None) -> pd.DataFrame:

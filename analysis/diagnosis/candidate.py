@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from stallwise.analysis.code.cost import Floats
 from stallwise.analysis.diagnosis.context import KernelContext
 from stallwise.analysis.diagnosis.model import FixEffect, Model
-from stallwise.analysis.findings.causes import CAUSES, Cause
+from stallwise.analysis.findings.cause import Cause
+from stallwise.analysis.findings.causes import CAUSES
 from stallwise.schemas.findings import Evidence
 
 

@@ -43,11 +43,12 @@ def in_order(table: pd.DataFrame) -> pd.DataFrame:
     return table.take(order).reset_index(drop=True)
 
 
-def _calls_of(gpu_ops: pd.DataFrame, calls: pd.DataFrame) -> NDArray[np.int64]:
+def _calls_of(gpu_ops: pd.DataFrame, correlation: str, calls: pd.DataFrame) -> NDArray[np.int64]:
     """A runtime call and the driver call inside it can share an id; the outer one is the program's."""
     keys = ["process", "correlation"]
     first = calls.loc[calls["correlation"] != NO_ROW, keys].drop_duplicates().reset_index(names="row")
-    return gpu_ops[keys].merge(first, how="left", on=keys)["row"].fillna(NO_ROW).to_numpy(np.int64)
+    asked = pd.DataFrame({"process": gpu_ops["process"], "correlation": gpu_ops[correlation]})
+    return asked.merge(first, how="left", on=keys)["row"].fillna(NO_ROW).to_numpy(np.int64)
 
 
 def profile_of(timeline: Timeline, device: Device, notes: list[str] | None = None) -> Profile:
@@ -61,7 +62,10 @@ def profile_of(timeline: Timeline, device: Device, notes: list[str] | None = Non
     calls["kind"] = kinds.where(calls["kind"].isna(), calls["kind"])  # a reader may know more than the name tells
     calls["name"] = calls["name"].map(names).astype(object)
     ops = in_order(timeline.gpu_ops)
-    ops["call"] = _calls_of(ops, calls)
+    ops["call"] = ops["origin"] = _calls_of(ops, "correlation", calls)
+    if (ops["captured"] != NO_ROW).any():
+        captured = _calls_of(ops, "captured", calls)
+        ops["origin"] = np.where(captured == NO_ROW, ops["call"], captured)
     is_kernel = (ops["kind"] == "kernel").to_numpy()
     ops["launch"] = np.where(is_kernel, np.cumsum(is_kernel) - 1, NO_ROW)
     timeline.gpu_ops, timeline.calls = ops, calls

@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
-from stallwise.analysis.findings.causes import Framework
+from stallwise.analysis.findings.cause import Framework
 from stallwise.analysis.intervals import Busy
 from stallwise.analysis.ownership import XLA_KERNEL
 from stallwise.analysis.timeline.findings.choice import Choice

@@ -1,0 +1,37 @@
+"""A cause that a finding can name, and whose terms its advice is in."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+from stallwise.schemas.findings import Level
+
+# Whose terms the advice is in. `native` is CUDA or HIP, and `library` is for the caller of a kernel that is not theirs.
+Framework = Literal["torch", "jax", "cupy", "native", "triton", "library"]
+Advice = Mapping[Framework, str]  # with the placeholders of `Traits.say`
+
+_PAGES: dict[Level, str] = {
+    "kernel": "skill://bottleneck-analysis/references/causes.md",
+    "program": "skill://bottleneck-analysis/references/program-causes.md",
+}
+
+
+@dataclass(frozen=True)
+class Cause:
+    name: str
+    level: Level
+    advice: Advice = field(default_factory=dict)  # a kernel's rule words the `native` fix itself, from what it saw
+    cases: Mapping[str, Advice] = field(default_factory=dict)  # advice for special cases that the rule tells apart
+    costs_precision: bool = False
+    caution: str = ""  # follows the advice
+
+    @property
+    def guide(self) -> str:
+        """The address of its section in the skills."""
+        return f"{_PAGES[self.level]}#{self.name}"
+
+    def fix(self, framework: Framework, case: str | None = None) -> str:
+        """A case that this framework has no words for, and the runtime neither, gets the usual advice."""
+        special = self.cases[case] if case else {}
+        text = special.get(framework) or special.get("native") or self.advice.get(framework) or self.advice["native"]
+        return f"{text} {self.caution}".rstrip()
