@@ -37,11 +37,14 @@ class Traits:
     runtime_devices: tuple[str, ...] = ()  # the first of these that is not empty picks again, among those
     listed_order: Mapping[str, str] = field(default_factory=dict)  # makes programs number GPUs as detect_gpu does
 
-    def say(self, text: str) -> str:
-        """Puts the vendor's nouns for placeholders such as `$warp`, `$Warps` and `$SM`. Never pass a user's text."""
+    def say(self, text: str, /, **words: str) -> str:
+        """Puts the vendor's nouns for placeholders such as `$warp`, `$Warps` and `$SM`, and `words` for the others.
+
+        A user's text belongs in `words`, never in `text`.
+        """
         nouns = {**self.nouns, **{f"{name}s": f"{noun}s" for name, noun in self.nouns.items()}}
         opening = {name[0].upper() + name[1:]: noun[0].upper() + noun[1:] for name, noun in nouns.items()}
-        return Template(text).substitute({**opening, **nouns})
+        return Template(text).substitute({**opening, **nouns, **words})
 
 
 TRAITS: dict[Vendor, Traits] = {

@@ -7,8 +7,9 @@ from typing import Literal
 from stallwise.schemas.findings import Level
 
 # Whose terms the advice is in. `native` is CUDA or HIP, and `library` is for the caller of a kernel that is not theirs.
-Framework = Literal["torch", "jax", "cupy", "native", "triton", "library"]
-Advice = Mapping[Framework, str]  # with the placeholders of `Traits.say`
+# `trainer` (transformers' Trainer) and `lightning` run a PyTorch program's loop, and get `torch` where they have none.
+Framework = Literal["torch", "trainer", "lightning", "jax", "cupy", "native", "triton", "library"]
+Advice = Mapping[Framework, str]  # with the placeholders of `Traits.say`, and those that the rule fills
 
 _PAGES: dict[Level, str] = {
     "kernel": "skill://bottleneck-analysis/references/causes.md",
@@ -33,5 +34,7 @@ class Cause:
     def fix(self, framework: Framework, case: str | None = None) -> str:
         """A case that this framework has no words for, and the runtime neither, gets the usual advice."""
         special = self.cases[case] if case else {}
-        text = special.get(framework) or special.get("native") or self.advice.get(framework) or self.advice["native"]
+        base: Framework = "torch" if framework in ("trainer", "lightning") else framework
+        terms: tuple[Framework, ...] = (framework, base, "native")
+        text = next(advice[each] for advice in (special, self.advice) for each in terms if each in advice)
         return f"{text} {self.caution}".rstrip()

@@ -83,7 +83,7 @@ def _finding(
         function=clip(frame.function, MAX_FUNCTION_CHARACTERS) if frame else None,
         evidence=candidate.evidence,
         mechanism=candidate.mechanism,
-        fix=step.device.traits.say(cause.fix(step.framework, candidate.case)),
+        fix=step.device.traits.say(cause.fix(step.terms, candidate.case), **candidate.words),
         keywords=candidate.keywords,
         expected_speedup=round(gain, 2),
         wall_speedup=round(gain, 2),

@@ -1,6 +1,7 @@
 """What a rule about a whole program returns."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 from stallwise.analysis.intervals import Busy
 from stallwise.analysis.timeline.findings.replay import Replay
@@ -12,6 +13,7 @@ from stallwise.schemas.findings import Evidence
 class Candidate:
     cause: str  # a row of the table of causes
     case: str | None = None  # one of that row's, in place of its usual advice
+    words: Mapping[str, str] = field(default_factory=dict)  # for the placeholders of that advice
     fixed: Replay  # the step after the fix
     ideal: Replay | None = None  # with the fault's time gone altogether, where no such fix can do better
     place: Place

@@ -37,6 +37,14 @@ _FRAMEWORK_SIGNS: dict[Framework, re.Pattern[str]] = {
     "jax": re.compile(rf"^{XLA_KERNEL}$|xla::|(^|/)jax/"),
     "cupy": re.compile(r"^cupy_|(^|/)cupy/"),
 }
+_LOOP_OWNERS: dict[Framework, re.Pattern[str]] = {
+    "trainer": re.compile(r"(^|/)transformers/trainer\.py "),
+    "lightning": re.compile(r"(^|/)(lightning/pytorch|pytorch_lightning)/(loops|trainer)/"),
+}
+# Optimisers pass through Dynamo's frames too, to turn it off, so those are no sign.
+_COMPILED_FRAME = re.compile(r"torchinductor|/_inductor/(output_code|codecache|cudagraph_trees)\.py |/_aot_autograd/")
+_COMPILED_OPERATOR = re.compile(r"CompiledFunction|Torch-Compiled Region|CompiledFxGraph")
+_COMPILED_KERNEL = re.compile(r"triton_((poi|red|per|tem|for|spl)_|_\d|$)")
 
 
 @dataclass(frozen=True)
@@ -84,7 +92,7 @@ class TypicalStep:
     window_ns: tuple[int, int]  # on the host
     has_calls: bool  # else `calls` are implied by the GPU's work
     choice: Choice
-    framework: Framework
+    framework: Framework  # `torch` under Trainer and Lightning too; `terms` tells those
     replay: Replay
 
     @cached_property
@@ -108,6 +116,55 @@ class TypicalStep:
     @property
     def lacks_waits(self) -> bool:
         return self.has_calls and _lacks_waits(self.scope.timeline, self.framework)
+
+    @cached_property
+    def terms(self) -> Framework:
+        """Whose terms advice is in: the library's that runs the loop, or else the framework's."""
+        owners = (name for name, sign in _LOOP_OWNERS.items() if self.with_frame(sign, self.ops["stack"]).any())
+        return next(owners, self.framework)
+
+    @cached_property
+    def compiled(self) -> Mask:
+        """The operations that torch.compile made or launches. Without stacks and operators, only those it made."""
+        made = self.named(lambda name: bool(_COMPILED_KERNEL.match(name)))
+        launched = self.with_frame(_COMPILED_FRAME, self.ops["stack"])
+        return made | launched | self.in_operator(_COMPILED_OPERATOR, self.ops["operator"])
+
+    @property
+    def is_compiled(self) -> bool:
+        """Whether torch.compile already has more of the work than is left for it to fuse."""
+        left = self.of_family("elementwise", "reduction", "layout") & ~self.compiled
+        return bool(self.replay.duration[self.compiled].sum() > self.replay.duration[left].sum())
+
+    @cached_property
+    def replayed(self) -> Mask:
+        """The operations that a graph replays."""
+        return np.asarray(self.calls_of_kind("graph_launch")[self.replay.call] | (self.ops["kind"] == "graph"))
+
+    @property
+    def is_replayed(self) -> bool:
+        """Whether graphs replay most of the GPU's work."""
+        return bool(self.replay.duration[self.replayed].sum() > MOST * self.replay.duration.sum())
+
+    def with_frame(self, pattern: re.Pattern[str], stacks: ArrayLike) -> Mask:
+        """Which stacks have a frame that matches, written as "file function"."""
+        matching = [
+            stack
+            for stack in np.unique(stacks).tolist()
+            if stack != NO_ROW
+            if any(pattern.search(f"{frame.file} {frame.function}") for frame in self.scope.timeline.stacks[stack])
+        ]
+        return np.isin(stacks, matching)
+
+    def in_operator(self, pattern: re.Pattern[str], operators: ArrayLike) -> Mask:
+        """Which rows of `operators` have a name that matches, or lie inside one that has."""
+        table, rows = self.scope.timeline.operators, np.asarray(operators)
+        names, found = table["name"].to_numpy(), np.zeros(len(rows), bool)
+        while (rows != NO_ROW).any():
+            known = np.unique(rows[rows != NO_ROW]).tolist()
+            found |= np.isin(rows, [row for row in known if pattern.search(names[row])])
+            rows = looked_up(table["parent"].to_numpy(), rows)
+        return found
 
     def of_family(self, *families: Family) -> Mask:
         return self.ops["family"].isin(families).to_numpy(copy=True)
@@ -140,14 +197,8 @@ class TypicalStep:
 
     def mentions(self, pattern: re.Pattern[str], stacks: ArrayLike, weights: ArrayLike) -> bool:
         """Whether most of the weight has a frame whose file or function matches."""
-        totals = pd.Series(np.asarray(weights, float)).groupby(np.asarray(stacks)).sum()
-        matching = [
-            stack
-            for stack in totals.index[totals > 0].tolist()
-            if stack != NO_ROW
-            if any(pattern.search(f"{frame.file} {frame.function}") for frame in self.scope.timeline.stacks[stack])
-        ]
-        return bool(totals[matching].sum() > MOST * totals.sum())
+        weights = np.asarray(weights, float)
+        return bool(weights[self.with_frame(pattern, stacks)].sum() > MOST * weights.sum())
 
     def running(self, ops: Mask) -> Busy:
         return Busy.between(self.ops["start_ns"].to_numpy()[ops], self.ops["end_ns"].to_numpy()[ops])
