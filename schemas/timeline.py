@@ -44,6 +44,7 @@ CALL_COLUMNS: dict[str, type] = {
     "correlation": int,
     "operator": int,  # the innermost row of `operators` around it
     "stack": int,  # an index into `stacks`
+    "module": object,  # the ModulePath of the innermost module that it was made in
 }
 OPERATOR_COLUMNS: dict[str, type] = {
     **_INTERVAL,

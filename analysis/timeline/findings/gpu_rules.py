@@ -4,8 +4,8 @@ import numpy as np
 import pandas as pd
 
 from stallwise.analysis.findings.calibration import fit, hardware, threshold
+from stallwise.analysis.operators.kernels import is_double, is_vector_fp32_product
 from stallwise.analysis.roofline.peaks import peak_tflops
-from stallwise.analysis.timeline.findings.kernels import is_double, is_vector_fp32_product
 from stallwise.analysis.timeline.findings.replay import Mask
 from stallwise.analysis.timeline.findings.rule import Candidate, figure
 from stallwise.analysis.timeline.findings.step import TypicalStep

@@ -12,9 +12,9 @@ from numpy.typing import ArrayLike
 
 from stallwise.analysis.findings.cause import Framework
 from stallwise.analysis.intervals import Busy
+from stallwise.analysis.operators.kernels import Family, family_of
 from stallwise.analysis.ownership import XLA_KERNEL
 from stallwise.analysis.timeline.findings.choice import Choice
-from stallwise.analysis.timeline.findings.kernels import Family, family_of
 from stallwise.analysis.timeline.findings.queues import idle_before, implied_calls, interval_us, replay_of
 from stallwise.analysis.timeline.findings.replay import Mask, Replay, Rows, Times
 from stallwise.analysis.timeline.frames import stack_of_calls, stack_of_ops, user_frame

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 from support.timelines import Program
 
+from stallwise.analysis.operators.kernels import is_double, is_vector_fp32_product
 from stallwise.analysis.timeline.findings import call_site_of, program_findings
-from stallwise.analysis.timeline.findings.kernels import is_double, is_vector_fp32_product
 from stallwise.analysis.timeline.findings.replay import Replay
 from stallwise.analysis.timeline.scope import scope_of
 from stallwise.schemas.counters import Device

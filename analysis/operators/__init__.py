@@ -1,0 +1,1 @@
+"""The work of PyTorch's operators: operations, bytes, and the least time that the hardware allows."""
