@@ -61,6 +61,10 @@ class Finding(Row):
     """With a timeline: the estimated gain of the mean step, as it would be without a profiler."""
     function: str | None = omit_if_empty()
     """With a timeline: the bare name of the innermost function in the user's code."""
+    module: str | None = omit_if_empty()
+    """The path or the class of the PyTorch module that runs that line, where it is known."""
+    library_line: str | None = omit_if_empty()
+    """Where that line only calls a library, as `trainer.train()` does: the library's line with most of the fault."""
     basis: Literal["measured", "inferred"]
     """Of the cause: `measured` where the capture shows it directly, else `inferred`. A gain is always an estimate."""
     costs_precision: bool | None = omit_if_empty()

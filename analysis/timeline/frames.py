@@ -7,8 +7,10 @@ import numpy as np
 
 from stallwise.analysis.intervals import Ints, Mask
 from stallwise.analysis.ownership import Owner, file_owner
+from stallwise.analysis.timeline.nesting import passes_of
 from stallwise.analysis.timeline.work import looked_up
 from stallwise.schemas.timeline import NO_ROW, StackFrame, Timeline
+from stallwise.schemas.units import clip, shorten
 
 MAX_FUNCTION_CHARACTERS = 100
 _UNNAMED = re.compile(r"<(lambda|\w+comp|genexpr)>")
@@ -27,15 +29,20 @@ def user_frame(timeline: Timeline, stack: int) -> StackFrame | None:
     return own[0]._replace(function=named.function) if timeline.exact_lines else named
 
 
-def _forward_stacks(timeline: Timeline) -> Ints:
-    """For each operator within a backward one, the stack of the forward operator."""
-    operators = timeline.operators
-    parents, forward = operators["parent"].to_numpy(), operators["forward"].to_numpy()
-    for _ in range(len(parents).bit_length()):
-        forward = np.where(forward == NO_ROW, looked_up(forward, parents), forward)
-        if ((parents := looked_up(parents, parents)) == NO_ROW).all():
-            break
-    return looked_up(operators["stack"].to_numpy(), forward)
+def library_frame(timeline: Timeline, stack: int) -> StackFrame | None:
+    """The innermost frame of a library that the user's frame called, such as a line of a model in transformers."""
+    frames = timeline.stacks[stack] if stack != NO_ROW else ()
+    owners = [file_owner(frame.file, not timeline.exact_lines) for frame in frames]
+    inside = owners[: owners.index(Owner.USER)] if Owner.USER in owners else []
+    called = (frame for frame, owner in zip(frames, inside, strict=False) if owner == Owner.LIBRARY)
+    found = next((frame for frame in called if frame.function not in _HOOKS), None)
+    return found._replace(line=None) if found and not timeline.exact_lines else found
+
+
+def library_line(frame: StackFrame) -> str:
+    """From the package's name on, as in `peft/tuners/lora/layer.py:1102 (forward)`."""
+    file = shorten(re.sub(r".*(site|dist)-packages/", "", frame.file or ""), MAX_FUNCTION_CHARACTERS)
+    return f"{file}{f':{frame.line}' if frame.line else ''} ({clip(frame.function, MAX_FUNCTION_CHARACTERS)})"
 
 
 def _waiting_in_backward(timeline: Timeline, calls: Ints) -> Ints:
@@ -60,7 +67,9 @@ def stack_of_calls(timeline: Timeline) -> Ints:
         operator = timeline.calls["operator"].to_numpy()
         stacks = timeline.calls["stack"].to_numpy()
         stacks = np.where(stacks == NO_ROW, looked_up(timeline.operators["stack"].to_numpy(), operator), stacks)
-        forward = looked_up(_forward_stacks(timeline), operator)
+        source = looked_up(passes_of(timeline).source, operator)
+        is_own = (source == operator) | timeline.calls["module"].notna().to_numpy()
+        forward = looked_up(timeline.operators["stack"].to_numpy(), np.where(is_own, NO_ROW, source))
         stacks = np.where(forward == NO_ROW, stacks, forward)
         if len(lost := np.flatnonzero(~with_program_frame(timeline, stacks))) and len(timeline.host_spans):
             waiting = _waiting_in_backward(timeline, lost)
@@ -90,5 +99,7 @@ def is_in_backward(timeline: Timeline, stack: int) -> bool:
 
 
 def stack_of_ops(timeline: Timeline) -> Ints:
-    """A stack for each GPU operation: its call's, or NO_ROW."""
-    return looked_up(stack_of_calls(timeline), timeline.gpu_ops["call"].to_numpy())
+    """A stack for each GPU operation: its call's, for a graph's replay the captured call's, or NO_ROW."""
+    stacks, ops = stack_of_calls(timeline), timeline.gpu_ops
+    captured = looked_up(stacks, ops["origin"].to_numpy())
+    return np.where(captured == NO_ROW, looked_up(stacks, ops["call"].to_numpy()), captured)

@@ -13,7 +13,7 @@ from stallwise.analysis.timeline.findings.choice import choose
 from stallwise.analysis.timeline.findings.rule import Candidate
 from stallwise.analysis.timeline.findings.step import TypicalStep, heaviest_place, typical_step
 from stallwise.analysis.timeline.findings.unassessed import NO_SOUND_PART, not_assessed
-from stallwise.analysis.timeline.frames import MAX_FUNCTION_CHARACTERS, stack_of_ops
+from stallwise.analysis.timeline.frames import MAX_FUNCTION_CHARACTERS, library_line, stack_of_ops
 from stallwise.analysis.timeline.marks import PROFILERS_MARKS
 from stallwise.analysis.timeline.scope import Scope
 from stallwise.analysis.timeline.wall_time import shares
@@ -81,6 +81,8 @@ def _finding(
         source_text=text_under(source_root, source) if source else None,
         line_inferred=True if line and candidate.place.inferred else None,
         function=clip(frame.function, MAX_FUNCTION_CHARACTERS) if frame else None,
+        module=candidate.place.module,
+        library_line=library_line(candidate.place.library) if candidate.place.library else None,
         evidence=candidate.evidence,
         mechanism=candidate.mechanism,
         fix=step.device.traits.say(cause.fix(step.terms, candidate.case), **candidate.words),

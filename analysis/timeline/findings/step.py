@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 import pandas as pd
@@ -17,8 +17,10 @@ from stallwise.analysis.ownership import XLA_KERNEL
 from stallwise.analysis.timeline.findings.choice import Choice
 from stallwise.analysis.timeline.findings.queues import idle_before, implied_calls, interval_us, replay_of
 from stallwise.analysis.timeline.findings.replay import Mask, Replay, Rows, Times
-from stallwise.analysis.timeline.frames import stack_of_calls, stack_of_ops, user_frame
+from stallwise.analysis.timeline.frames import library_frame, stack_of_calls, stack_of_ops, user_frame
 from stallwise.analysis.timeline.marks import PROFILERS_MARKS
+from stallwise.analysis.timeline.modules import modules_of
+from stallwise.analysis.timeline.nesting import operator_of_ops
 from stallwise.analysis.timeline.scope import Scope
 from stallwise.analysis.timeline.work import hashed, looked_up
 from stallwise.schemas.counters import Device
@@ -29,6 +31,7 @@ MOST = 0.5
 MIN_UNMARKED_STEPS = 3
 MISMATCH = 2.0  # between a step's records and the usual step's time
 FORWARD_SHARE = 0.2  # backward work is about twice its forward work, so this much can account for a whole fault
+LIBRARY_SHARE = 0.2  # of a fault at the user's call, for a library's function to be named with it
 NEARLY_ALL = 0.8  # below this share, a finding says how much of it is at the place named
 
 _COPY_FAMILIES: dict[str, Family] = {"to_device": "upload", "to_host": "download", "on_device": "layout"}
@@ -54,6 +57,8 @@ class Place:
     frame: StackFrame | None
     share: float = 1.0  # of the fault, in its function; backward work is taken to spread as forward work does
     inferred: bool = False
+    library: StackFrame | None = None  # the library's line beneath that call with most of the fault, if one has much
+    module: str | None = None  # the one that holds nearly all of the fault at this place
 
     @property
     def share_note(self) -> str:
@@ -65,22 +70,41 @@ def _is_forward(timeline: Timeline, stack: int) -> bool:
     return stack != NO_ROW and not any(frame.function == "backward" for frame in timeline.stacks[stack])
 
 
+def _heaviest(weights: dict[int, float], frame_of: Callable[[int], StackFrame | None]) -> tuple[Place, list[int]]:
+    """The function with most weight and its line with most, and the stacks of that line."""
+    frames = {stack: frame for stack, weight in weights.items() if weight > 0 and (frame := frame_of(stack))}
+    lines: dict[StackFrame, float] = {}
+    functions: dict[tuple[str | None, str], float] = {}
+    for stack, frame in frames.items():
+        lines[frame] = lines.get(frame, 0.0) + weights[stack]
+        functions[frame.file, frame.function] = functions.get((frame.file, frame.function), 0.0) + weights[stack]
+    if not functions:
+        return Place(None), []
+    function = max(functions, key=functions.__getitem__)
+    line = max((each for each in lines if (each.file, each.function) == function), key=lines.__getitem__)
+    return Place(line, functions[function] / sum(weights.values())), [each for each in frames if frames[each] == line]
+
+
+def _module_at(timeline: Timeline, weights: dict[int, float]) -> str | None:
+    """One stack can serve several modules, as in a Sequential. Its weight then spreads as its calls do."""
+    modules, stacks = modules_of(timeline), stack_of_calls(timeline)
+    own = np.isin(stacks, list(weights))
+    shares = pd.Series(stacks[own]).map(pd.Series(weights) / pd.Series(stacks[own]).value_counts())
+    return modules.holding(shares.groupby(modules.of_calls[own]).sum().to_dict())
+
+
 def heaviest_place(timeline: Timeline, stacks: ArrayLike, weights: ArrayLike) -> Place:
-    """The function with most weight, and its line with most. A forward line says more than backward() does."""
+    """A forward line says more than backward() does."""
     totals = pd.Series(np.asarray(weights, float)).groupby(np.asarray(stacks)).sum()
     forward = totals[[stack for stack in totals.index.tolist() if _is_forward(timeline, stack)]]
     totals = forward if forward.sum() >= FORWARD_SHARE * totals.sum() else totals
-    lines: dict[StackFrame, float] = {}
-    functions: dict[tuple[str | None, str], float] = {}
-    for stack, weight in zip(totals.index.tolist(), totals.tolist(), strict=True):
-        if weight > 0 and (frame := user_frame(timeline, stack)):
-            lines[frame] = lines.get(frame, 0.0) + weight
-            functions[frame.file, frame.function] = functions.get((frame.file, frame.function), 0.0) + weight
-    if not functions:
-        return Place(None)
-    function = max(functions, key=functions.__getitem__)
-    frame = max((each for each in lines if (each.file, each.function) == function), key=lines.__getitem__)
-    return Place(frame, functions[function] / float(totals.sum()))
+    place, own = _heaviest(totals.to_dict(), partial(user_frame, timeline))
+    if not own:
+        return place
+    inner, beneath = _heaviest(totals[own].to_dict(), partial(library_frame, timeline))
+    if inner.frame and inner.share >= LIBRARY_SHARE:
+        place, own = replace(place, library=inner.frame), beneath
+    return replace(place, module=_module_at(timeline, totals[own].to_dict()) if modules_of(timeline).paths else None)
 
 
 @dataclass(eq=False)
@@ -287,8 +311,8 @@ def typical_step(device: Device, scope: Scope, choice: Choice) -> TypicalStep:
     ops = ops.assign(
         family=_families(ops).mask(ops["migration"] == 1, "migration"),
         launched=launched,
-        stack=looked_up(stack_of_calls(timeline), rows),
-        operator=looked_up(timeline.calls["operator"].to_numpy(), rows),
+        stack=stack_of_ops(timeline)[ops.index],
+        operator=operator_of_ops(timeline)[ops.index],
     )
     if timeline.detailed is not None and (ops["stack"] == NO_ROW).all():
         ops = ops.assign(stack=_usual_stacks(scope, ops.index.to_numpy()))

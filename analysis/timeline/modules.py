@@ -1,0 +1,151 @@
+"""Which of a model's modules work belongs to, and the names of the modules, with repeated layers under one."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import pandas as pd
+
+from stallwise.analysis.intervals import Ints
+from stallwise.analysis.timeline.nesting import passes_of
+from stallwise.analysis.timeline.work import looked_up
+from stallwise.schemas.timeline import NO_ROW, Module, ModulePath, Timeline
+from stallwise.schemas.units import shorten
+
+MAX_NAME_CHARACTERS = 120
+NEARLY_ALL = 0.8
+NEVER_CALLED = {"ModuleList", "ModuleDict"}
+_CONTAINERS = {*NEVER_CALLED, "Sequential"}
+_WRAPPED_AS = {"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_forward_module"}
+_WRAPPERS = {
+    *("OptimizedModule", "DistributedDataParallel", "DataParallel", "FullyShardedDataParallel", "CheckpointWrapper"),
+    *("DeepSpeedEngine", "Float16Module"),
+}
+
+Label = tuple[str, ...]  # the parts of a row's name, from the outermost module's class
+
+
+def _unwrapped(path: ModulePath) -> ModulePath:
+    """What a wrapper holds takes the wrapper's place."""
+    kept: list[Module] = []
+    for module in path:
+        if kept and (module.name in _WRAPPED_AS or kept[-1].kind in _WRAPPERS):
+            module = Module(kept.pop().name, module.kind)
+        kept.append(module)
+    return tuple(kept)
+
+
+def _repeated(holder: str, numbered: set[Module], composite: set[str]) -> str | None:
+    """The class of the repeated layers among a module's numbered children.
+
+    Two convolutions of a Sequential are different layers. Only a ModuleList of one class repeats such a plain one.
+    """
+    counts = Counter(each.kind for each in sorted(numbered) if each.kind not in _WRAPPERS)
+    if holder != "ModuleList" or len(counts) > 1:
+        counts = Counter({kind: count for kind, count in counts.items() if kind in composite - _CONTAINERS})
+    return next((kind for kind, count in counts.most_common(1) if count > 1), None)
+
+
+def _labels(paths: list[ModulePath]) -> list[Label]:
+    labels: list[Label] = [()] * len(paths)
+    for depth in range(max(map(len, paths), default=0)):
+        siblings: defaultdict[Label, list[int]] = defaultdict(list)
+        for at, path in enumerate(paths):
+            if len(path) > depth:
+                siblings[labels[at]].append(at)
+        for parent, rows in siblings.items():
+            numbered = {paths[at][depth] for at in rows if (paths[at][depth].name or "").isdigit()}
+            composite = {paths[at][depth].kind for at in rows if len(paths[at]) > depth + 1}
+            repeated = _repeated(paths[rows[0]][depth - 1].kind, numbered, composite) if depth else None
+            layers = {each.name for each in numbered if each.kind == repeated}
+            for at in rows:
+                name, kind = paths[at][depth]
+                labels[at] = (*parent, "*" if name in layers else name or kind)
+    return labels
+
+
+@dataclass(frozen=True)
+class Modules:
+    """A module is a number: an index into `paths` and `labels`."""
+
+    paths: list[ModulePath]  # without wrappers
+    labels: list[Label]
+    of_operators: Ints  # a backward one has its forward one's
+    of_calls: Ints
+    root: str | None  # the only outermost module that holds others, which names leave out
+    kinds: dict[Label, str]  # the class of each module that has a label, or that holds one that has
+
+    def name(self, label: Label) -> str:
+        return shorten(".".join(label[1:] if label[0] == self.root and label[1:] else label), MAX_NAME_CHARACTERS)
+
+    def holding(self, weights: Mapping[int, float]) -> str | None:
+        """The name of the innermost module with nearly all the weight; or the class, if that says more."""
+        within: defaultdict[Label, float] = defaultdict(float)
+        by_kind: defaultdict[str, float] = defaultdict(float)
+        for module, weight in weights.items():
+            if module != NO_ROW:
+                label = self.labels[module]
+                by_kind[self.kinds[label]] += weight
+                for depth in range(len(label)):
+                    within[label[: depth + 1]] += weight
+        least = NEARLY_ALL * sum(weights.values())
+        label = max((each for each in within if within[each] > least), key=len, default=None)
+        kind = next((each for each in by_kind if by_kind[each] > least), None)
+        return self.name(label) if label and kind in (None, self.kinds[label]) else kind
+
+
+def _numbered(column: "pd.Series[object]", known: dict[ModulePath, int]) -> Ints:
+    """By identity first, because rows share their paths and hashing one is slow."""
+    paths = column.to_numpy()
+    _, firsts, codes = np.unique(np.fromiter(map(id, paths), np.int64, len(paths)), True, True)
+    numbers = [known.setdefault(_unwrapped(path), len(known)) if path else NO_ROW for path in paths[firsts]]
+    return np.array(numbers, np.int64)[codes]
+
+
+def _in_whole_model(part: ModulePath, near: ModulePath, whole: Iterable[ModulePath]) -> ModulePath:
+    """A layer that is recomputed in the backward pass is called from no other module, so its path may lack a start."""
+
+    def shared(path: ModulePath) -> int:
+        return next((at for at, (one, other) in enumerate(zip(path, near, strict=False)) if one != other), len(near))
+
+    kinds = [each.kind for each in part]
+    return max(
+        (path for path in whole if [each.kind for each in path[-len(part) :]] == kinds), key=shared, default=part
+    )
+
+
+def _modules(timeline: Timeline) -> Modules:
+    known: dict[ModulePath, int] = {}
+    own, of_calls = (_numbered(table["module"], known) for table in (timeline.operators, timeline.calls))
+    passes, paths = passes_of(timeline), list(known)
+    whole = {paths[at]: at for at in np.unique(own[~passes.backward]).tolist() if at != NO_ROW}
+    partial = np.flatnonzero(passes.backward & (own != NO_ROW) & ~np.isin(own, list(whole.values())))
+    pairs, codes = np.unique([own[partial], looked_up(own, passes.forward[partial])], axis=1, return_inverse=True)
+    found = [_in_whole_model(paths[part], paths[near] if near != NO_ROW else (), whole) for part, near in pairs.T]
+    own[partial] = np.array([known[path] for path in found], np.int64)[codes.ravel()]
+    of_operators = own[passes.source]
+    by_operator = looked_up(of_operators, timeline.calls["operator"].to_numpy())
+    of_calls = np.where(np.isin(of_calls, [NO_ROW, *pairs[0]]) & (by_operator != NO_ROW), by_operator, of_calls)
+
+    labels, used = _labels(paths), np.setdiff1d(np.union1d(of_operators, of_calls), NO_ROW).tolist()
+    kinds: dict[Label, str] = {}
+    for at in sorted(used, key=lambda at: paths[at][-1].kind not in _WRAPPERS):
+        kinds.update({labels[at][: depth + 1]: module.kind for depth, module in enumerate(paths[at])})
+    roots = {label[0] for label in kinds if label[1:]}
+    return Modules(paths, labels, of_operators, of_calls, roots.pop() if len(roots) == 1 else None, kinds)
+
+
+_MODULES: WeakKeyDictionary[Timeline, Modules] = WeakKeyDictionary()
+
+
+def modules_of(timeline: Timeline) -> Modules:
+    if timeline not in _MODULES:
+        _MODULES[timeline] = _modules(timeline)
+    return _MODULES[timeline]
+
+
+def module_of_ops(timeline: Timeline) -> Ints:
+    """A module for each GPU operation, or NO_ROW."""
+    return looked_up(modules_of(timeline).of_calls, timeline.gpu_ops["origin"].to_numpy())

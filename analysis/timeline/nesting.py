@@ -1,0 +1,83 @@
+"""How PyTorch's operators relate: which lie inside which, and which forward one a backward one is for."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import pandas as pd
+
+from stallwise.analysis.intervals import Ints, Mask
+from stallwise.analysis.timeline.work import looked_up
+from stallwise.schemas.timeline import NO_ROW, Timeline
+
+_BACKWARD = re.compile(r"^autograd::engine::|Backward\d*$")
+_COMMUNICATES = re.compile(r"c10d::|[nr]ccl:|record_param_comms")
+MAX_ORDER = 3  # of a derivative
+
+
+def named(timeline: Timeline, test: Callable[[str], object]) -> Mask:
+    codes, names = pd.factorize(timeline.operators["name"].to_numpy())
+    return np.array([*(bool(test(name)) for name in names), False])[codes]
+
+
+def enclosing(timeline: Timeline, wanted: Mask, outermost: bool) -> Ints:
+    """For each operator, the outermost or the innermost wanted one among itself and those around it; or NO_ROW."""
+    above = timeline.operators["parent"].to_numpy()
+    found = np.where(wanted, np.arange(len(above)), NO_ROW)
+    for _ in range(len(above).bit_length()):  # each round looks twice as far up
+        higher = looked_up(found, above)
+        found = np.where(higher != NO_ROW if outermost else found == NO_ROW, higher, found)
+        if ((above := looked_up(above, above)) == NO_ROW).all():
+            break
+    return found
+
+
+def _with_accumulations(timeline: Timeline) -> Ints:
+    """The column `forward`. AccumulateGrad has none, but the engine runs it right after the node that feeds it."""
+    operators = timeline.operators
+    forward, parents = operators["forward"].to_numpy(copy=True), operators["parent"].to_numpy()
+    nodes = np.flatnonzero(named(timeline, lambda name: name.startswith("autograd::engine::")))
+    accumulates = named(timeline, lambda name: name.endswith("AccumulateGrad"))[nodes]
+    siblings = [operators["process"].to_numpy()[nodes], operators["thread"].to_numpy()[nodes], parents[nodes]]
+    feeding = pd.Series(forward[nodes]).mask(accumulates).groupby(siblings).ffill()
+    forward[nodes] = feeding.fillna(NO_ROW).to_numpy(np.int64)
+    return forward
+
+
+@dataclass(frozen=True)
+class Passes:
+    """With an entry for each operator."""
+
+    backward: Mask  # it runs in a backward pass, as recomputed forward work does too
+    forward: Ints  # there, the operator whose gradient is being computed; else NO_ROW
+    source: Ints  # the operator whose line and module it is charged to: itself, or a forward one
+
+
+def _passes(timeline: Timeline) -> Passes:
+    operators, forward = timeline.operators, _with_accumulations(timeline)
+    # DDP reduces a whole bucket of gradients from the node that happens to fill it.
+    shared = (forward != operators["forward"].to_numpy(), named(timeline, _COMMUNICATES.match))
+    node = enclosing(timeline, forward != NO_ROW, outermost=False)
+    for_bucket = np.append(shared[0], False)[node] & (enclosing(timeline, shared[1], outermost=False) != NO_ROW)
+    forward = np.where(for_bucket, NO_ROW, looked_up(forward, node))
+    is_own = (forward == NO_ROW) | operators["module"].notna().to_numpy()
+    source = np.where(is_own, np.arange(len(forward)), forward)
+    for _ in range(MAX_ORDER - 1):
+        source = source[source]
+    return Passes(enclosing(timeline, named(timeline, _BACKWARD.search), outermost=True) != NO_ROW, forward, source)
+
+
+_PASSES: WeakKeyDictionary[Timeline, Passes] = WeakKeyDictionary()
+
+
+def passes_of(timeline: Timeline) -> Passes:
+    if timeline not in _PASSES:
+        _PASSES[timeline] = _passes(timeline)
+    return _PASSES[timeline]
+
+
+def operator_of_ops(timeline: Timeline) -> Ints:
+    """For each GPU operation, the innermost operator that launched it. A graph's replay has the captured one."""
+    return looked_up(timeline.calls["operator"].to_numpy(), timeline.gpu_ops["origin"].to_numpy())
