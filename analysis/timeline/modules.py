@@ -85,20 +85,20 @@ class Modules:
         within: defaultdict[Label, float] = defaultdict(float)
         by_kind: defaultdict[str, float] = defaultdict(float)
         for module, weight in weights.items():
-            if module != NO_ROW:
+            if module != NO_ROW and weight:
                 label = self.labels[module]
                 by_kind[self.kinds[label]] += weight
                 for depth in range(len(label)):
                     within[label[: depth + 1]] += weight
         least = NEARLY_ALL * sum(weights.values())
-        label = max((each for each in within if within[each] > least), key=len, default=None)
+        label = max((each for each in within if within[each] > least), key=len, default=())
         kind = next((each for each in by_kind if by_kind[each] > least), None)
         return self.name(label) if label and kind in (None, self.kinds[label]) else kind
 
 
-def _numbered(column: "pd.Series[object]", known: dict[ModulePath, int]) -> Ints:
+def _numbered(table: pd.DataFrame, known: dict[ModulePath, int]) -> Ints:
     """By identity first, because rows share their paths and hashing one is slow."""
-    paths = column.to_numpy()
+    paths = table["module"].to_numpy()
     _, firsts, codes = np.unique(np.fromiter(map(id, paths), np.int64, len(paths)), True, True)
     numbers = [known.setdefault(_unwrapped(path), len(known)) if path else NO_ROW for path in paths[firsts]]
     return np.array(numbers, np.int64)[codes]
@@ -111,14 +111,13 @@ def _in_whole_model(part: ModulePath, near: ModulePath, whole: Iterable[ModulePa
         return next((at for at, (one, other) in enumerate(zip(path, near, strict=False)) if one != other), len(near))
 
     kinds = [each.kind for each in part]
-    return max(
-        (path for path in whole if [each.kind for each in path[-len(part) :]] == kinds), key=shared, default=part
-    )
+    alike = (path for path in whole if [each.kind for each in path[-len(part) :]] == kinds)
+    return max(alike, key=shared, default=part)
 
 
 def _modules(timeline: Timeline) -> Modules:
     known: dict[ModulePath, int] = {}
-    own, of_calls = (_numbered(table["module"], known) for table in (timeline.operators, timeline.calls))
+    own, of_calls = (_numbered(table, known) for table in (timeline.operators, timeline.calls))
     passes, paths = passes_of(timeline), list(known)
     whole = {paths[at]: at for at in np.unique(own[~passes.backward]).tolist() if at != NO_ROW}
     partial = np.flatnonzero(passes.backward & (own != NO_ROW) & ~np.isin(own, list(whole.values())))

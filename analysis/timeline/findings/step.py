@@ -34,6 +34,8 @@ FORWARD_SHARE = 0.2  # backward work is about twice its forward work, so this mu
 LIBRARY_SHARE = 0.2  # of a fault at the user's call, for a library's function to be named with it
 NEARLY_ALL = 0.8  # below this share, a finding says how much of it is at the place named
 
+Weights = dict[int, float]  # by stack
+
 _COPY_FAMILIES: dict[str, Family] = {"to_device": "upload", "to_host": "download", "on_device": "layout"}
 _FRAMEWORK_SIGNS: dict[Framework, re.Pattern[str]] = {
     "torch": re.compile(r"\bat::|^aten::|^triton_(poi|red|per)_|(^|/)torch/"),
@@ -70,7 +72,7 @@ def _is_forward(timeline: Timeline, stack: int) -> bool:
     return stack != NO_ROW and not any(frame.function == "backward" for frame in timeline.stacks[stack])
 
 
-def _heaviest(weights: dict[int, float], frame_of: Callable[[int], StackFrame | None]) -> tuple[Place, list[int]]:
+def _heaviest(weights: Weights, frame_of: Callable[[int], StackFrame | None]) -> tuple[Place, Weights]:
     """The function with most weight and its line with most, and the stacks of that line."""
     frames = {stack: frame for stack, weight in weights.items() if weight > 0 and (frame := frame_of(stack))}
     lines: dict[StackFrame, float] = {}
@@ -79,18 +81,19 @@ def _heaviest(weights: dict[int, float], frame_of: Callable[[int], StackFrame | 
         lines[frame] = lines.get(frame, 0.0) + weights[stack]
         functions[frame.file, frame.function] = functions.get((frame.file, frame.function), 0.0) + weights[stack]
     if not functions:
-        return Place(None), []
+        return Place(None), {}
     function = max(functions, key=functions.__getitem__)
     line = max((each for each in lines if (each.file, each.function) == function), key=lines.__getitem__)
-    return Place(line, functions[function] / sum(weights.values())), [each for each in frames if frames[each] == line]
+    own = {stack: weights[stack] for stack, frame in frames.items() if frame == line}
+    return Place(line, functions[function] / sum(weights.values())), own
 
 
-def _module_at(timeline: Timeline, weights: dict[int, float]) -> str | None:
+def _module_at(timeline: Timeline, weights: Weights) -> str | None:
     """One stack can serve several modules, as in a Sequential. Its weight then spreads as its calls do."""
     modules, stacks = modules_of(timeline), stack_of_calls(timeline)
     own = np.isin(stacks, list(weights))
     shares = pd.Series(stacks[own]).map(pd.Series(weights) / pd.Series(stacks[own]).value_counts())
-    return modules.holding(shares.groupby(modules.of_calls[own]).sum().to_dict())
+    return modules.holding(dict(enumerate(np.bincount(modules.of_calls[own] + 1, shares), NO_ROW)))
 
 
 def heaviest_place(timeline: Timeline, stacks: ArrayLike, weights: ArrayLike) -> Place:
@@ -98,13 +101,14 @@ def heaviest_place(timeline: Timeline, stacks: ArrayLike, weights: ArrayLike) ->
     totals = pd.Series(np.asarray(weights, float)).groupby(np.asarray(stacks)).sum()
     forward = totals[[stack for stack in totals.index.tolist() if _is_forward(timeline, stack)]]
     totals = forward if forward.sum() >= FORWARD_SHARE * totals.sum() else totals
-    place, own = _heaviest(totals.to_dict(), partial(user_frame, timeline))
+    by_stack = dict(zip(totals.index.tolist(), totals.tolist(), strict=True))
+    place, own = _heaviest(by_stack, partial(user_frame, timeline))
     if not own:
         return place
-    inner, beneath = _heaviest(totals[own].to_dict(), partial(library_frame, timeline))
+    inner, beneath = _heaviest(own, partial(library_frame, timeline))
     if inner.frame and inner.share >= LIBRARY_SHARE:
         place, own = replace(place, library=inner.frame), beneath
-    return replace(place, module=_module_at(timeline, totals[own].to_dict()) if modules_of(timeline).paths else None)
+    return replace(place, module=_module_at(timeline, own) if modules_of(timeline).paths else None)
 
 
 @dataclass(eq=False)
