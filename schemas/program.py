@@ -41,8 +41,13 @@ class CallSite(Row):
     """The line of the call. Null where the capture gives only the function."""
     function: str | None = None
     """The bare name of the innermost function in the user's code."""
-    covers: Literal["line", "function", "operator"]
-    """Whose time this is: one line's, all of a function's own, or without a stack one operator's or kernel's."""
+    library_line: str | None = omit_if_empty()
+    """Where that line runs a library's model or loop, as `trainer.train()` does: the library's line beneath it."""
+    module: str | None = omit_if_empty()
+    """The path or the class of the PyTorch module that holds nearly all of the row's time."""
+    covers: Literal["line", "function", "part", "operator"]
+    """Whose time this is: one line's, all of a function's own, the part of either in this `library_line` and
+    `module`, or without a stack one operator's or kernel's."""
     operator: str | None = None
     """The framework's operator, or else the kernel or copy, that holds over half of the row's time, if one does."""
     operator_pct: int | None = omit_if_empty()

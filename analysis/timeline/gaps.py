@@ -6,7 +6,9 @@ import numpy as np
 import pandas as pd
 
 from stallwise.analysis.intervals import Busy, Ints
+from stallwise.analysis.timeline.activities import Activity, of_stacks
 from stallwise.analysis.timeline.frames import stack_of_calls, with_program_frame
+from stallwise.analysis.timeline.modules import modules_of
 from stallwise.analysis.timeline.scope import Scope
 from stallwise.analysis.timeline.steps import Step
 from stallwise.analysis.timeline.work import looked_up
@@ -78,6 +80,28 @@ def idle_pieces(scope: Scope, windows: Busy) -> pd.DataFrame:
     gap = np.searchsorted(idle.starts, starts, "right") - 1
     columns = {"stack": stack, "call": call, "operator": _covering(operators, starts), "next_op": next_op}
     return pd.DataFrame({"gap": gap, "start_ns": starts, "end_ns": ends, **columns})
+
+
+def host_modules(scope: Scope, pieces: pd.DataFrame) -> Ints:
+    """For each of idle_pieces, the module that the host was in, or NO_ROW."""
+    timeline, modules = scope.timeline, modules_of(scope.timeline)
+    if not modules.paths:
+        return np.full(len(pieces), NO_ROW)
+    stacks, calls, operators = (pieces[name].to_numpy() for name in ("stack", "call", "operator"))
+    own = np.flatnonzero(timeline.calls["process"].to_numpy() == scope.process)
+    at = np.searchsorted(timeline.calls["start_ns"].to_numpy()[own], pieces["start_ns"].to_numpy(), "right")
+    before, after = looked_up(own, at - 1), looked_up(own, at)
+    # In a model's own Python, between two calls, it was in the module that holds both.
+    pairs, codes = np.unique([looked_up(modules.of_calls, each) for each in (before, after)], False, True, axis=1)
+    between = np.array([modules.around(*pair) for pair in pairs.T.tolist()], np.int64)[codes.ravel()]
+    found = np.where(of_stacks(timeline, stacks) & Activity.MODULE, between, NO_ROW)
+    on_its_way = np.where((stacks != NO_ROW) & (stacks == looked_up(stack_of_calls(timeline), after)), after, NO_ROW)
+    for surer in (
+        looked_up(modules.of_calls, np.where(calls == NO_ROW, on_its_way, calls)),
+        looked_up(modules.of_operators, operators),
+    ):
+        found = np.where(surer == NO_ROW, found, surer)
+    return found
 
 
 def idle_gaps(scope: Scope, step: Step | None) -> list[Gap]:

@@ -3,10 +3,12 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from weakref import WeakKeyDictionary
 
 import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 
 from stallwise.analysis.intervals import Ints
 from stallwise.analysis.timeline.nesting import passes_of
@@ -16,8 +18,8 @@ from stallwise.schemas.units import shorten
 
 MAX_NAME_CHARACTERS = 120
 NEARLY_ALL = 0.8
-NEVER_CALLED = {"ModuleList", "ModuleDict"}
-_CONTAINERS = {*NEVER_CALLED, "Sequential"}
+_NEVER_CALLED = {"ModuleList", "ModuleDict"}
+_CONTAINERS = {*_NEVER_CALLED, "Sequential"}
 _WRAPPED_AS = {"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_forward_module"}
 _WRAPPERS = {
     *("OptimizedModule", "DistributedDataParallel", "DataParallel", "FullyShardedDataParallel", "CheckpointWrapper"),
@@ -68,32 +70,48 @@ def _labels(paths: list[ModulePath]) -> list[Label]:
 
 @dataclass(frozen=True)
 class Modules:
-    """A module is a number: an index into `paths` and `labels`."""
+    """A module is a number: an index into `paths` and `labels`. Those that hold others have numbers too."""
 
     paths: list[ModulePath]  # without wrappers
     labels: list[Label]
     of_operators: Ints  # a backward one has its forward one's
     of_calls: Ints
     root: str | None  # the only outermost module that holds others, which names leave out
-    kinds: dict[Label, str]  # the class of each module that has a label, or that holds one that has
 
-    def name(self, label: Label) -> str:
-        return shorten(".".join(label[1:] if label[0] == self.root and label[1:] else label), MAX_NAME_CHARACTERS)
+    @cached_property
+    def names(self) -> NDArray[np.object_]:
+        """With None at the end, for NO_ROW."""
+        labels = (label[1:] if label[0] == self.root and label[1:] else label for label in self.labels)
+        return np.array([*(shorten(".".join(label), MAX_NAME_CHARACTERS) for label in labels), None], object)
+
+    @cached_property
+    def _numbers(self) -> dict[ModulePath, int]:
+        return {path: module for module, path in enumerate(self.paths)}
+
+    def lineage(self, module: int) -> list[int]:
+        """The modules that called it, outermost first, and itself."""
+        path = self.paths[module] if module != NO_ROW else ()
+        return [self._numbers[path[: at + 1]] for at, each in enumerate(path) if each.kind not in _NEVER_CALLED]
+
+    def around(self, one: int, other: int) -> int:
+        """The innermost module that holds both, or NO_ROW."""
+        return [NO_ROW, *(each for each in self.lineage(one) if each in self.lineage(other))][-1]
 
     def holding(self, weights: Mapping[int, float]) -> str | None:
         """The name of the innermost module with nearly all the weight; or the class, if that says more."""
         within: defaultdict[Label, float] = defaultdict(float)
         by_kind: defaultdict[str, float] = defaultdict(float)
+        examples = {}
         for module, weight in weights.items():
             if module != NO_ROW and weight:
-                label = self.labels[module]
-                by_kind[self.kinds[label]] += weight
-                for depth in range(len(label)):
-                    within[label[: depth + 1]] += weight
+                by_kind[self.paths[module][-1].kind] += weight
+                for each in self.lineage(module):
+                    within[self.labels[each]] += weight
+                    examples[self.labels[each]] = each
         least = NEARLY_ALL * sum(weights.values())
         label = max((each for each in within if within[each] > least), key=len, default=())
         kind = next((each for each in by_kind if by_kind[each] > least), None)
-        return self.name(label) if label and kind in (None, self.kinds[label]) else kind
+        return self.names[examples[label]] if label and kind in (None, self.paths[examples[label]][-1].kind) else kind
 
 
 def _numbered(table: pd.DataFrame, known: dict[ModulePath, int]) -> Ints:
@@ -128,12 +146,10 @@ def _modules(timeline: Timeline) -> Modules:
     by_operator = looked_up(of_operators, timeline.calls["operator"].to_numpy())
     of_calls = np.where(np.isin(of_calls, [NO_ROW, *pairs[0]]) & (by_operator != NO_ROW), by_operator, of_calls)
 
-    labels, used = _labels(paths), np.setdiff1d(np.union1d(of_operators, of_calls), NO_ROW).tolist()
-    kinds: dict[Label, str] = {}
-    for at in sorted(used, key=lambda at: paths[at][-1].kind not in _WRAPPERS):
-        kinds.update({labels[at][: depth + 1]: module.kind for depth, module in enumerate(paths[at])})
-    roots = {label[0] for label in kinds if label[1:]}
-    return Modules(paths, labels, of_operators, of_calls, roots.pop() if len(roots) == 1 else None, kinds)
+    used = np.setdiff1d(np.union1d(of_operators, of_calls), NO_ROW)
+    roots = {paths[at][0].name or paths[at][0].kind for at in used if paths[at][1:]}
+    paths = list(dict.fromkeys([*paths, *(path[:depth] for path in paths for depth in range(1, len(path)))]))
+    return Modules(paths, _labels(paths), of_operators, of_calls, roots.pop() if len(roots) == 1 else None)
 
 
 _MODULES: WeakKeyDictionary[Timeline, Modules] = WeakKeyDictionary()

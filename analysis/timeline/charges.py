@@ -1,0 +1,130 @@
+"""The scope's GPU time and idle time, carried by the work and the stretches whose host side was recorded."""
+
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from stallwise.analysis.intervals import Busy, Ints, Mask
+from stallwise.analysis.launches.names import short_names
+from stallwise.analysis.timeline.frames import is_in_backward, stack_of_ops
+from stallwise.analysis.timeline.gaps import idle_pieces
+from stallwise.analysis.timeline.modules import module_of_ops
+from stallwise.analysis.timeline.nesting import operator_of_ops, passes_of
+from stallwise.analysis.timeline.scope import Scope
+from stallwise.analysis.timeline.slow_steps import examples_of, kinds_of
+from stallwise.analysis.timeline.wall_time import shares
+from stallwise.analysis.timeline.work import hashed
+from stallwise.schemas.timeline import NO_ROW, Timeline
+
+SAME_WORK = 1.25  # launches of a kernel whose mean times are within this factor are taken to have the same shapes
+
+
+def kernel_names(timeline: Timeline, ops: Ints) -> NDArray[np.object_]:
+    """The short name of each GPU operation, or else its kind; empty for NO_ROW."""
+    names = timeline.gpu_ops["name"].to_numpy()[ops]
+    codes, distinct = pd.factorize(np.where(pd.isna(names), timeline.gpu_ops["kind"].to_numpy()[ops], names))
+    short = short_names(distinct)
+    return np.array([*(short[name] for name in distinct), ""], object)[np.where(ops == NO_ROW, NO_ROW, codes)]
+
+
+def _likenesses(scope: Scope) -> list[Ints]:
+    """Keys that are equal for like work, the strictest first. One kernel can serve many lines and shapes."""
+    ops, rows = scope.timeline.gpu_ops, scope.work.rows
+    name, direction, grid, size = (
+        pd.factorize(ops[column].to_numpy()[rows])[0].astype(np.int64)
+        for column in ("name", "direction", "grid", "bytes")
+    )
+    kernel = hashed(hashed(name) + direction)
+    after_the_same = hashed(kernel) + np.roll(kernel, 1)
+    return [hashed(hashed(after_the_same) + grid) + size, after_the_same, kernel]
+
+
+def _among(scope: Scope, rows: Ints) -> Mask:
+    """In the order of the scope's work."""
+    wanted = np.zeros(len(scope.timeline.gpu_ops), bool)
+    wanted[rows] = True
+    return wanted[scope.work.rows]
+
+
+def _stand_ins(scope: Scope) -> pd.DataFrame:
+    """Work without host records is shared out as like work is where it has them.
+
+    Whole steps are the better examples, because part of one would favour its own calls, and lacks its forward pass.
+    """
+    work, steps, ops = scope.work, scope.steps, scope.timeline.gpu_ops
+    in_scope, times = _among(scope, scope.ops.index.to_numpy()), work.op_ns / 1e3
+    count, time_factor, work_factor = (in_scope.astype(float) for _ in range(3))
+    if scope.timeline.detailed is not None:
+        watched = np.repeat(work.watched, np.diff(work.offsets)) & in_scope
+        whole, in_steps = watched, watched
+        if steps:
+            whole, in_steps = (_among(scope, steps.rows_of(each)) for each in (steps.recorded, steps.indices))
+        replayed = (ops["origin"] != ops["call"]).to_numpy()[work.rows]
+        left = in_scope & ~(whole | replayed | (watched & ~in_steps))
+        for key in _likenesses(scope):
+            for examples in (np.flatnonzero(whole), np.flatnonzero(watched)):
+                kinds, distinct = pd.factorize(key[examples])
+                like = pd.Index(distinct).get_indexer(pd.Index(key[left]))
+                served, like = np.flatnonzero(left)[like != NO_ROW], like[like != NO_ROW]
+                by_count = np.bincount(like, minlength=len(distinct)) / np.bincount(kinds)
+                by_time = np.bincount(like, times[served], len(distinct)) / np.bincount(kinds, times[examples]).clip(
+                    1e-9
+                )
+                is_same = (by_time < by_count * SAME_WORK) & (by_count < by_time * SAME_WORK)
+                factors = (by_count, by_time, np.where(is_same, by_count, by_time))
+                for total, factor in zip((count, time_factor, work_factor), factors, strict=True):
+                    total[served] -= 1
+                    total[examples] += factor[kinds]
+                left[served] = False
+    columns = {"gpu_us": times * time_factor, "count": count, "work": work_factor}
+    return pd.DataFrame(columns, work.rows)[count > 0]
+
+
+def _gpu_charges(scope: Scope) -> pd.DataFrame:
+    timeline, charges = scope.timeline, _stand_ins(scope)
+    rows = charges.index.to_numpy()
+    stacks, operators = stack_of_ops(timeline)[rows], operator_of_ops(timeline)[rows]
+    inside = [stack for stack in pd.unique(stacks).tolist() if is_in_backward(timeline, stack)]
+    backward = np.isin(stacks, inside) | np.append(passes_of(timeline).backward, False)[operators]
+    return charges.assign(stack=stacks, operator=operators, module=module_of_ops(timeline)[rows], backward=backward)
+
+
+_CHARGES: WeakKeyDictionary[Scope, pd.DataFrame] = WeakKeyDictionary()
+
+
+def gpu_charges(scope: Scope) -> pd.DataFrame:
+    """The rows of gpu_ops that stand for all of the analysed process's work in scope, in launch order.
+
+    Columns: gpu_us and count, the time and the number of operations that a row stands for; work, the factor on its
+    operations and bytes; and its stack, operator, module and backward.
+    """
+    if scope not in _CHARGES:
+        _CHARGES[scope] = _gpu_charges(scope)
+    return _CHARGES[scope]
+
+
+def _idle_in(scope: Scope, windows: Busy, total_ns: float) -> pd.DataFrame:
+    pieces = idle_pieces(scope, windows or scope.span)
+    idle_ns = (pieces["end_ns"] - pieces["start_ns"]).to_numpy()
+    return pieces.assign(idle_us=idle_ns * (total_ns / max(idle_ns.sum(), 1)) / 1e3)
+
+
+def idle_charges(scope: Scope) -> pd.DataFrame:
+    """idle_pieces where the host was recorded, with idle_us scaled to the idle time of the steps of that kind."""
+    idle_ns = 0.0 if scope.lacks_work else shares(scope)["host"] * scope.covered.wall_ns
+    if scope.everything or not (steps := scope.steps) or scope.timeline.detailed is None:
+        return _idle_in(scope, scope.covered.stretches, idle_ns)
+    usual, *slow = kinds = kinds_of(steps)
+    spare_ns = steps.own_ns - (scope.gpu.busy | scope.gpu.for_peers).within(steps.start_ns, steps.end_ns)
+    parts = np.maximum([spare_ns[kind].sum() for kind in kinds], 1)
+    recorded = steps.recorded[~np.isin(steps.recorded, np.concatenate(slow))] if slow else steps.recorded
+    examples = [recorded if len(recorded) else usual, *(examples_of(steps, kind) for kind in slow)]
+    return pd.concat(
+        (
+            _idle_in(scope, steps.windows(each), idle_ns * part / parts.sum())
+            for each, part in zip(examples, parts, strict=True)
+        ),
+        ignore_index=True,
+    )
