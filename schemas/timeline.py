@@ -15,6 +15,10 @@ NO_ROW = -1
 GpuOpKind = Literal["kernel", "copy", "set", "graph"]  # a graph is a replay whose kernels were not recorded one by one
 Direction = Literal["to_device", "to_host", "on_device", "peer"]
 CallKind = Literal["launch", "graph_launch", "copy", "set", "sync", "allocate", "free", "load", "other"]
+OperatorFamily = Literal[
+    "product", "convolution", "attention", "normalization", "elementwise", "reduction", "layout", "indexing",
+    "optimizer", "communication", "other",
+]  # fmt: skip
 
 # Every column is always there. What was not collected is NO_ROW, NaN or None, by the column's type.
 _INTERVAL: dict[str, type] = {"start_ns": int, "end_ns": int, "process": int}
@@ -53,8 +57,6 @@ OPERATOR_COLUMNS: dict[str, type] = {
     "parent": int,  # the operator around it
     "forward": int,  # for an outermost backward operator, the one whose gradient it computes
     "stack": int,
-    "shapes": object,  # of its inputs: a list of dimensions for each
-    "dtypes": object,  # a name for each input
     "inputs": object,  # a tuple with an Input for each, in the order of the operator's schema
     "module": object,  # the ModulePath of the innermost module that called it; a backward operator has none
 }

@@ -103,6 +103,14 @@ def of_stacks(timeline: Timeline, stacks: Ints) -> Ints:
     return np.array(found, np.int64)[codes]
 
 
+def innermost_of_stacks(timeline: Timeline, stacks: Ints, among: Activity) -> Ints:
+    """For each stack, those of the activities that its innermost frame with any of them shows; or 0."""
+    codes, distinct = pd.factorize(stacks)
+    frames = (() if stack == NO_ROW else timeline.stacks[stack] for stack in distinct.tolist())
+    found = [next(filter(None, (_in_frame(frame) & among.value for frame in each)), 0) for each in frames]
+    return np.array(found, np.int64)[codes]
+
+
 class Activities:
     """Of one process."""
 

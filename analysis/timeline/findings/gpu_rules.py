@@ -11,6 +11,7 @@ from stallwise.analysis.timeline.findings.rule import Candidate, figure
 from stallwise.analysis.timeline.findings.step import TypicalStep
 from stallwise.schemas.counters import Device
 from stallwise.schemas.findings import Evidence
+from stallwise.schemas.timeline import Tensor
 from stallwise.schemas.units import format_duration, ratio
 
 
@@ -116,12 +117,10 @@ def _has_double_inputs(step: TypicalStep) -> Mask:
     """A Python number reaches an operator as a double with no dimensions, which does not count."""
     operators, rows = step.scope.timeline.operators, step.ops["operator"].to_numpy()
     known = np.unique(rows[rows >= 0])
-    inputs = zip(known, operators["dtypes"].to_numpy()[known], operators["shapes"].to_numpy()[known], strict=True)
     double = [
         row
-        for row, dtypes, shapes in inputs
-        if dtypes is not None and shapes is not None and "double" in dtypes
-        if any(dtype == "double" and len(shape) for dtype, shape in zip(dtypes, shapes, strict=False))
+        for row, inputs in zip(known, operators["inputs"].to_numpy()[known], strict=True)
+        if any(isinstance(each, Tensor) and each.dtype == "float64" and each.shape for each in inputs or ())
     ]
     return np.isin(rows, double)
 

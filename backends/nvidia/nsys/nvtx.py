@@ -3,13 +3,13 @@
 import re
 from typing import Any
 
-import msgspec
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
 from stallwise.backends.timelines.joining import in_order
 from stallwise.backends.timelines.nesting import Nesting
+from stallwise.backends.timelines.operator_inputs import inputs_of
 from stallwise.schemas.timeline import NO_ROW, OPERATOR_COLUMNS, RANGE_COLUMNS, table_of
 
 _THREAD_IDS = 1 << 32
@@ -42,13 +42,6 @@ def _forward_rows(operators: pd.DataFrame, sequence: "pd.Series[Any]") -> NDArra
     return found
 
 
-def _shapes(text: str) -> list[Any] | None:
-    try:
-        return msgspec.json.decode(text, type=list[Any])
-    except (msgspec.DecodeError, RecursionError):
-        return None
-
-
 def ranges_and_operators(marked: pd.DataFrame, calls: pd.DataFrame) -> tuple[pd.DataFrame, pd.DataFrame]:
     """`marked` has RANGE_COLUMNS, with names as the program gave them. Gives each call its operator."""
     marked = in_order(marked)
@@ -62,6 +55,6 @@ def ranges_and_operators(marked: pd.DataFrame, calls: pd.DataFrame) -> tuple[pd.
     operators["parent"], calls["operator"] = nesting.parents, nesting.around(by_thread(calls))
     operators["forward"] = _forward_rows(operators, texts.str.extract(_SEQUENCE, expand=False).astype(float))
     sizes = texts.str.extract(_SIZES, expand=False)
-    shapes = {text: _shapes(text) for text in sizes.dropna().unique()}
-    operators["shapes"] = pd.Series([shapes.get(text) for text in sizes], dtype=object)
+    inputs = {text: inputs_of(text.encode()) for text in sizes.dropna().unique()}
+    operators["inputs"] = pd.Series([inputs.get(text) for text in sizes], dtype=object)
     return ranges, operators

@@ -182,6 +182,8 @@ def read_kineto(recording: Recording, document: Document, untimed: Untimed) -> T
     calls = call_events.table(CALL_COLUMNS, correlation=integers([each.correlation for each in call_args]))
     calls["thread"] = operators.true_threads(calls, integers([each.external_id for each in call_args]))
     calls["operator"], calls["stack"] = operators.around(calls), frames.stacks_at(calls)
+    for table in (operators.table, calls):
+        table["module"] = frames.modules_of(table["stack"])
 
     timeline = Timeline(
         gpu_ops=_gpu_ops(_complete(categories, *GPU_KINDS), call_events, call_args),

@@ -1,11 +1,11 @@
 """PyTorch's operators: their inputs, their nesting, and the forward operator of each backward one."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import msgspec
 import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 
 from stallwise.backends.timelines.chrome_trace.document import Event
 from stallwise.backends.timelines.chrome_trace.events import (
@@ -16,6 +16,7 @@ from stallwise.backends.timelines.chrome_trace.events import (
     row_number,
 )
 from stallwise.backends.timelines.nesting import Nesting, Rows, pick
+from stallwise.backends.timelines.operator_inputs import inputs_of
 from stallwise.schemas.timeline import NO_ROW, OPERATOR_COLUMNS
 
 BACKWARD_PREFIX = "autograd::engine::evaluate_function"
@@ -29,30 +30,23 @@ class _Args(msgspec.Struct, gc=False):
     shapes: msgspec.Raw = msgspec.field(default=_ABSENT, name="Input Dims")
     old_shapes: msgspec.Raw = msgspec.field(default=_ABSENT, name="Input dims")
     dtypes: msgspec.Raw = msgspec.field(default=_ABSENT, name="Input type")
+    strides: msgspec.Raw = msgspec.field(default=_ABSENT, name="Input Strides")
+    values: msgspec.Raw = msgspec.field(default=_ABSENT, name="Concrete Inputs")
 
 
-def _shapes(text: bytes) -> list[list[int]] | None:
-    """An input that is a list of tensors has no dimensions of its own."""
-    inputs = msgspec.json.decode(text) if text else None
-    if not isinstance(inputs, list):
-        return None
-    return [each if isinstance(each, list) and all(type(size) is int for size in each) else [] for each in inputs]
-
-
-def _dtypes(text: bytes) -> list[str] | None:
-    inputs: Any = msgspec.json.decode(text.decode(errors="replace")) if text else None
-    return [str(each) for each in inputs] if isinstance(inputs, list) else None
+def _inputs(args: Sequence[_Args]) -> NDArray[np.object_]:
+    texts = [
+        (bytes(each.shapes or each.old_shapes), bytes(each.dtypes), bytes(each.strides), bytes(each.values))
+        for each in args
+    ]
+    return each_distinct(texts, lambda lists: inputs_of(*lists))
 
 
 class Operators:
     def __init__(self, events: Sequence[Event], flows: Sequence[Event]) -> None:
         intervals = Intervals(events)
         args = intervals.args(_Args)
-        self.table = intervals.table(
-            OPERATOR_COLUMNS,
-            shapes=each_distinct([bytes(each.shapes or each.old_shapes) for each in args], _shapes),
-            dtypes=each_distinct([bytes(each.dtypes) for each in args], _dtypes),
-        )
+        self.table = intervals.table(OPERATOR_COLUMNS, inputs=_inputs(args))
         self._external_ids = integers([each.external_id for each in args])
         self._nesting = Nesting(self.table)
         self.table["parent"] = self._nesting.parents

@@ -87,7 +87,7 @@ def torch_overhead(timeline: Timeline) -> Overhead:
     measured = [gauge for gauge in gauges if gauge > 0]  # whole microseconds are too coarse for the shortest
     slowness = min(float(np.median(measured)), MAX_SLOWNESS) if measured else USUAL_SLOWNESS
     call_share = float(np.where(kinds == "other", SHARE_FOR_QUERIES, 1).mean()) if len(calls) else 0.0
-    operator_share = 1.0 if operators["shapes"].notna().any() else SHARE_WITHOUT_SHAPES
+    operator_share = 1.0 if operators["inputs"].notna().any() else SHARE_WITHOUT_SHAPES
     return Overhead(
         per_call_ns=slowness * call_share * CALL_NS,
         per_operator_ns=slowness * operator_share * OPERATOR_NS if len(operators) else 0.0,

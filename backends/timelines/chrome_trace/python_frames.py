@@ -2,18 +2,28 @@
 
 import re
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from stallwise.backends.timelines.chrome_trace.document import Event
-from stallwise.backends.timelines.chrome_trace.events import Intervals
+from stallwise.backends.timelines.chrome_trace.events import Intervals, objects
 from stallwise.backends.timelines.nesting import Nesting, Rows, pick
-from stallwise.schemas.timeline import HOST_SPAN_COLUMNS, NO_ROW, RANGE_COLUMNS, StackFrame, table_of
+from stallwise.schemas.timeline import (
+    HOST_SPAN_COLUMNS,
+    NO_ROW,
+    RANGE_COLUMNS,
+    Module,
+    ModulePath,
+    StackFrame,
+    table_of,
+)
 
 MAX_STACK_FRAMES = 256  # the innermost are kept
 _TORCH_FRAME = re.compile(r"(.*)\((\d{1,9})\): (.*)", re.S)
 _TORCH_BUILT_IN = re.compile(r"<built-in (?:method|function) ([^\s>]*)")
+_TORCH_MODULE = re.compile(r"nn\.Module: (.+?)(?:_\d+)?", re.S)  # the number counts the instances of its class
 
 
 def torch_frame(name: str) -> StackFrame:
@@ -33,6 +43,9 @@ class PythonFrames:
         ids: dict[StackFrame, int] = {}
         self._frame_ids = np.array([ids.setdefault(parse(name), len(ids)) for name in names], np.int64)[name_ids]
         self._frames = list(ids)
+        modules = filter(None, map(_TORCH_MODULE.fullmatch, names))
+        self._modules = {ids[parse(found[0])]: Module(None, found[1]) for found in modules}
+        self._paths: list[ModulePath] = []  # for each stack
         self.stacks: list[tuple[StackFrame, ...]] = []
         self._stack_ids = self._number_stacks()
 
@@ -47,11 +60,18 @@ class PythonFrames:
                 stack = known[outer, frame] = len(self.stacks)
                 callers = self.stacks[outer][: MAX_STACK_FRAMES - 1] if outer != NO_ROW else ()
                 self.stacks.append((self._frames[frame], *callers))
+                path, module = self._paths[outer] if outer != NO_ROW else (), self._modules.get(frame)
+                self._paths.append((*path[: MAX_STACK_FRAMES - 1], module) if module else path)
             ids[row] = stack
         return np.array(ids[:-1], np.int64)
 
     def stacks_at(self, table: pd.DataFrame) -> Rows:
         return pick(self._stack_ids, self._nesting.around(table))
+
+    def modules_of(self, stacks: "pd.Series[int]") -> "pd.Series[Any]":
+        """The trace has no module's name, only its class."""
+        paths = objects([*(path or None for path in self._paths), None])
+        return pd.Series(paths[stacks.to_numpy()], dtype=object)
 
     def host_spans(self) -> pd.DataFrame:
         spans = self._nesting.flattened()

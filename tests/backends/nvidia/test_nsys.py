@@ -17,6 +17,7 @@ from stallwise.backends import sqlite
 from stallwise.backends.nvidia import nsys
 from stallwise.backends.registry import companions, read_capture
 from stallwise.schemas.errors import InputError
+from stallwise.schemas.timeline import Tensor
 
 STRINGS = [
     "TOKEN=secret",
@@ -118,7 +119,7 @@ def test_ranges_and_pytorchs_operators(export):
     timeline = export(NVTX_EVENTS=marks, RUNTIME=calls).timeline
     assert timeline.ranges["name"].tolist() == ["step", "ProfilerStep#3"]
     assert timeline.operators[["parent", "forward"]].values.tolist() == [[-1, -1], [0, -1], [-1, 1], [2, -1]]
-    assert timeline.operators.loc[0, ["name", "shapes"]].tolist() == ["aten::linear", [[8, 16], []]]
+    assert timeline.operators.loc[0, ["name", "inputs"]].tolist() == ["aten::linear", (Tensor((8, 16)), None)]
     assert timeline.calls["operator"].tolist() == [1, 0, -1]
 
 

@@ -7,7 +7,7 @@ import pytest
 from support.torch_traces import H100, call, event, frame, kernel, one_step, operator, write_trace
 
 from stallwise.backends.registry import read_capture
-from stallwise.schemas.timeline import StackFrame
+from stallwise.schemas.timeline import StackFrame, Tensor
 
 BACKWARD = "autograd::engine::evaluate_function: MmBackward0"
 
@@ -31,8 +31,8 @@ def test_joins_a_kernel_to_its_call_operator_and_stack(read):
     launch = timeline.calls.iloc[work.call]
     inner = timeline.operators.iloc[launch.operator]
     outer = timeline.operators.iloc[inner.parent]
-    assert (inner["name"], inner["shapes"], outer["name"]) == ("aten::mm", None, "aten::linear")
-    assert (outer["shapes"], outer["dtypes"]) == ([[8, 4], [2, 4]], ["float", "float"])
+    assert (inner["name"], inner["inputs"], outer["name"]) == ("aten::mm", None, "aten::linear")
+    assert outer["inputs"] == (Tensor((8, 4), "float32"), Tensor((2, 4), "float32"))
     assert timeline.stacks[launch["stack"]] == (StackFrame(None, None, "linear"), StackFrame("train.py", 3, "step"))
     assert [timeline.stacks[each][0].function for each in timeline.host_spans["stack"]] == ["step", "linear", "step"]
     assert (profile.device.vendor, profile.device.arch, profile.device.units) == ("nvidia", "sm_90", 132)
@@ -71,7 +71,7 @@ def test_old_spellings(read):
     work = timeline.gpu_ops.iloc[0]
     assert (work.device, work.stream, work.direction, work.pageable, work.bytes) == (1, 7, "to_device", 1, 128)
     assert list(timeline.ranges["name"]) == ["ProfilerStep#2"]
-    assert timeline.operators["shapes"][timeline.calls.operator[0]] == [[32]]
+    assert timeline.operators["inputs"][timeline.calls.operator[0]][0].shape == (32,)
 
 
 def test_rocm_gives_sizes_on_the_call_and_some_grids_in_threads(read):
