@@ -7,11 +7,17 @@ from numpy.typing import NDArray
 from stallwise.schemas.timeline import NO_ROW
 
 Rows = NDArray[np.int64]
+_THREAD_IDS = 1 << 32
 
 
 def pick(values: Rows, rows: Rows) -> Rows:
     """The values at `rows`, and NO_ROW where the row is NO_ROW."""
     return np.append(values, NO_ROW)[rows]
+
+
+def by_thread(table: pd.DataFrame) -> pd.DataFrame:
+    """Processes in different containers can share thread ids."""
+    return table[["start_ns", "end_ns"]].assign(thread=table["process"] * _THREAD_IDS + table["thread"])
 
 
 class Nesting:

@@ -20,6 +20,8 @@ SIGN_LINE_BYTES = 4096
 WATCH_EVERY_S = 0.1
 ENDING_S = 4.0  # for a server to leave by itself after SIGTERM
 WATCH_SHARE = 0.05  # of one core at most, on a machine with many processes
+OWN_WORK = "STALLWISE_OWN_WORK"  # marks a process that works for us among the program's: the compiler of a hook
+MAX_OWN_WORK_S = 20.0  # for which that holds the deadline; less than a launcher's side gets to answer
 # A process's rank, and how many there are. mpirun comes first, because it may itself have been started by srun.
 TASK_VARIABLES = {
     "OMPI_COMM_WORLD_RANK": "OMPI_COMM_WORLD_SIZE",
@@ -152,11 +154,14 @@ class RankWatch:
 
     def __init__(self) -> None:
         self._seen: dict[str, dict[int, int]] = {name: {} for name in _RANK_VARIABLES}
+        self.saw_own_work = False  # at the last look
 
     def look(self, root: int) -> None:
+        self.saw_own_work = False
         for pid in living_descendants(root):
             for entry in about(pid, "environ").decode(errors="replace").split("\0"):
                 name, _, value = entry.partition("=")
+                self.saw_own_work |= name == OWN_WORK
                 if name in self._seen and value.isdecimal():
                     self._seen[name][pid] = int(value)
 
@@ -211,6 +216,7 @@ def supervise(
     assert child.stdout
     output, watch, sign_watch, stopped, sign = Output(), RankWatch(), SignWatch(signs), False, ""
     deadline, next_look = time.monotonic() + timeout_s, time.monotonic() + WATCH_EVERY_S
+    latest, last_look = deadline + MAX_OWN_WORK_S, time.monotonic()
     with child.stdout as pipe:
         try:
             # The pipe may outlast the child, held by a process that it left behind.
@@ -222,6 +228,8 @@ def supervise(
                 if time.monotonic() > next_look:
                     used_s = time.process_time()
                     watch.look(child.pid)
+                    before, last_look = last_look, time.monotonic()
+                    deadline = min(deadline + watch.saw_own_work * (last_look - before), latest)
                     stopped = should_stop()
                     next_look = time.monotonic() + max(WATCH_EVERY_S, (time.process_time() - used_s) / WATCH_SHARE)
             timed_out = child.poll() is None and not stopped and not sign

@@ -12,6 +12,7 @@ enum { FLUSH_FINISHED = 0, FLUSH_EVERYTHING = 1 };
 enum { AT_COPY_KINDS = 4, AT_BYTES = 8, AT_START = 16, AT_END = 24, AT_DEVICE = 32, AT_STREAM = 40 };
 enum { AT_CORRELATION = 44, AT_PEER_CORRELATION = 60 };
 enum { AT_KERNEL_DEVICE = 40, AT_KERNEL_STREAM = 48, AT_GRID = 52, AT_KERNEL_CORRELATION = 92, AT_NAME = 104 };
+enum { AT_GRAPH_NODE = 60, AT_PEER_GRAPH_NODE = 72, AT_KERNEL_GRAPH_NODE = 144 };
 enum { AT_OVERHEAD_KIND = 4, AT_OVERHEAD_THREAD = 16, AT_OVERHEAD_START = 24, AT_OVERHEAD_END = 32 };
 
 static const int KINDS[] = {KIND_KERNEL, KIND_MEMCPY, KIND_MEMSET, KIND_PEER_COPY, KIND_OVERHEAD};
@@ -33,6 +34,12 @@ static uint32_t kernel_name(const char *symbol) {
     return id;
 }
 
+static uint32_t captured_for(const void *record, int at_node) {
+    uint64_t node; /* records are packed */
+    memcpy(&node, (const char *)record + at_node, sizeof node);
+    return captured_call(node);
+}
+
 static void translate(const void *record) {
     int kind = FIELD(int, record, 0);
     Event event = {.start = FIELD(int64_t, record, AT_START), .end = FIELD(int64_t, record, AT_END)};
@@ -43,6 +50,7 @@ static void translate(const void *record) {
         event.lane = FIELD(uint32_t, record, AT_KERNEL_STREAM);
         event.correlation = FIELD(uint32_t, record, AT_KERNEL_CORRELATION);
         event.name = symbol ? kernel_name(symbol) : 0;
+        event.bytes = captured_for(record, AT_KERNEL_GRAPH_NODE);
         memcpy(event.detail, (const char *)record + AT_GRID, sizeof event.detail);
         kernels_recorded += event.end && event.correlation >= counted_from && event.correlation <= counted_until;
     } else if (kind == KIND_MEMCPY || kind == KIND_PEER_COPY || kind == KIND_MEMSET) {
@@ -51,6 +59,7 @@ static void translate(const void *record) {
         event.device = FIELD(uint32_t, record, AT_DEVICE);
         event.lane = FIELD(uint32_t, record, AT_STREAM);
         event.correlation = FIELD(uint32_t, record, kind == KIND_PEER_COPY ? AT_PEER_CORRELATION : AT_CORRELATION);
+        event.detail[3] = captured_for(record, kind == KIND_PEER_COPY ? AT_PEER_GRAPH_NODE : AT_GRAPH_NODE);
         for (int i = 0; i < 3 && event.type == COPY; i++) event.detail[i] = FIELD(uint8_t, record, AT_COPY_KINDS + i);
     } else if (kind == KIND_OVERHEAD) {
         uint32_t pause = FIELD(uint32_t, record, AT_OVERHEAD_KIND) >> 16;

@@ -14,6 +14,7 @@ COMPILE_TIMEOUT_S = 120.0
 LIBRARY = "libstallwise_timeline.so"
 # nodelete: the driver and NVTX may close the library while its thread and handlers live on.
 _OPTIONS = ("-std=gnu11", "-O1", "-shared", "-fPIC", "-fvisibility=hidden", "-pthread", "-Wl,-z,nodelete")
+_HOOK_SOURCES = ("torch_hook.cpp", "event.h")  # the library compiles them, once it sees which PyTorch the program has
 _HASH_DIGITS = 16
 
 
@@ -23,7 +24,7 @@ def find_compiler(host: Host) -> str | None:
 
 def _sources() -> dict[str, bytes]:
     folder = resources.files("stallwise.backends.nvidia.cupti")
-    return {file.name: file.read_bytes() for file in folder.iterdir() if file.name.endswith((".c", ".h"))}
+    return {file.name: file.read_bytes() for file in folder.iterdir() if file.name.endswith((".c", ".cpp", ".h"))}
 
 
 def build_library(compiler: str, host: Host, cache: Path) -> Path:
@@ -47,5 +48,7 @@ def build_library(compiler: str, host: Host, cache: Path) -> Path:
                 f"{compiler} could not compile the timeline collector. Install the C library's headers (libc6-dev or "
                 f"glibc-devel). It said: {quote(finished.output)}"
             )
+        for name in _HOOK_SOURCES:
+            Path(scratch, name).replace(library.with_name(name))
         built.replace(library)
     return library

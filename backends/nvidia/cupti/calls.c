@@ -85,6 +85,7 @@ static _Atomic int64_t last_call, submissions, recording_ns, calls_recorded;
 static __thread struct {
     int depth;
     bool gives_work, may_be_polling;
+    uint32_t work; /* the correlation of the call that is running, if it gives the GPU work */
     Event call;
 } own;
 
@@ -92,6 +93,7 @@ static void set_detailed(bool wanted) {
     if (wanted == detailed) return;
     if (wanted) detail_start = now();
     detailed = wanted;
+    listen_to_operators(wanted);
     emit((Event){.start = last_call = now(), .type = wanted ? DETAIL_START : DETAIL_END});
     if (wanted) sem_post(&detail_began);
 }
@@ -117,11 +119,13 @@ static void schedule(uint64_t work, Role role, uint32_t correlation) {
         fact("[\"launched\",true]");
         wake_writer();
     }
+    bool is_new = false;
     pthread_mutex_lock(&schedule_lock);
     atomic_store_explicit(&submissions, submissions + 1, memory_order_relaxed);
-    if (!stopped) set_detailed(next_is_detailed(work));
+    if (!stopped) set_detailed(next_is_detailed(work, &is_new) || (captures && following_graphs));
     if (!stopped && role != WORK && !captures) expect_record(correlation); /* a captured launch does not run */
     pthread_mutex_unlock(&schedule_lock);
+    if (is_new) attach_to_torch();
 }
 
 /* A program that opens a window in every step must still get quiet ones, so ever fewer windows restart the schedule. */
@@ -140,6 +144,7 @@ static void open_window(uint32_t correlation) {
 static void count_capture(bool begins) {
     pthread_mutex_lock(&schedule_lock);
     captures += begins ? 1 : captures ? -1 : 0;
+    if (begins && following_graphs) set_detailed(true);
     pthread_mutex_unlock(&schedule_lock);
 }
 
@@ -162,6 +167,8 @@ static void enter(int domain, uint32_t id, const void *data) {
     bool is_work = role >= WORK, names_kernel = role >= LAUNCH && parameters;
     if (own.may_be_polling) end_polling(), own.may_be_polling = false;
     own.gives_work |= is_work;
+    own.work = is_work ? correlation : 0;
+    count_call(is_work);
     if (is_work)
         schedule(names_kernel ? parameters[role == LAUNCH_WITH_CONFIG] : (uintptr_t)function, role, correlation);
     if (role == CAPTURE_START) count_capture(true);
@@ -174,7 +181,7 @@ static void enter(int domain, uint32_t id, const void *data) {
     *call = (Event){
         .start = now(), .type = CALL, .lane = this_thread(), .name = function->name_id, .correlation = correlation};
     if (!detailed) return;
-    call->detail[0] = calling_stack();
+    call->detail[0] = calling_stack(&call->detail[2]);
     int64_t began = call->start;
     last_call = call->start = now();
     recording_ns += call->start - began;
@@ -182,6 +189,7 @@ static void enter(int domain, uint32_t id, const void *data) {
 }
 
 static void leave(Role role, const void *data) {
+    own.work = 0;
     if (own.call.type) {
         own.call.end = now();
         emit(own.call);
@@ -203,8 +211,9 @@ static void leave_query(int domain, const char *name, const void *data) {
     int64_t start = polling_since(domain, data, &name);
     if (!start) return;
     int64_t end = last_call = now();
+    uint32_t module, stack = calling_stack(&module);
     emit((Event){start, end, .type = CALL, .lane = this_thread(), .name = text_id(name, NULL),
-                 .correlation = FIELD(uint32_t, data, AT_CALL_CORRELATION), .detail = {calling_stack(), true}});
+                 .correlation = FIELD(uint32_t, data, AT_CALL_CORRELATION), .detail = {stack, true, module}});
 }
 
 /* A runtime call makes driver calls. The outermost is the program's. */
@@ -212,6 +221,7 @@ static void on_call(void *unused, int domain, uint32_t id, const void *data) {
     (void)unused;
     if (domain == STATE && id == FATAL_ERROR)
         on_fatal_error(FIELD(int, data, AT_ERROR), FIELD(const char *, data, AT_MESSAGE));
+    if (domain == RESOURCE && !stopped) on_graph_node(id, data, own.work);
     if ((domain != DRIVER && domain != RUNTIME) || id >= MAX_CALLBACK_ID) return;
     bool entering = !FIELD(int, data, AT_SITE);
     Role role = functions[domain][id].role;
@@ -232,11 +242,13 @@ int subscribe(void) {
 
 void unsubscribe(void) { cupti.Unsubscribe(subscriber); }
 
+void enable_callback(int domain, uint32_t id) { cupti.EnableCallback(1, subscriber, domain, id); }
+
 /* Only once: if a callback is switched off while a thread is in that call, CUPTI never sees the call end, and gives all
  * of that thread's later work one correlation id. */
 void enable_calls(void) {
     set_detailed(true);
-    cupti.EnableCallback(1, subscriber, STATE, FATAL_ERROR);
+    enable_callback(STATE, FATAL_ERROR);
     for (int domain = DRIVER; domain <= RUNTIME; domain++) {
         for (uint32_t id = 1; id < MAX_CALLBACK_ID; id++) {
             const char *name = NULL;
@@ -245,7 +257,7 @@ void enable_calls(void) {
             while (i < COUNT(ROLES) && !strstr(name, ROLES[i].part)) i++;
             if (i == COUNT(ROLES) || ROLES[i].role == IGNORED || !(functions[domain][id].name = kept(name))) continue;
             functions[domain][id].role = ROLES[i].role;
-            cupti.EnableCallback(1, subscriber, domain, id);
+            enable_callback(domain, id);
         }
     }
 }

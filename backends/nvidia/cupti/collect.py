@@ -196,6 +196,7 @@ def record_timeline(request: CaptureRequest, host: Host, folder: Path) -> Collec
         "CUDA_INJECTION64_PATH": library,
         "NVTX_INJECTION64_PATH": library,
         folder_variable: str(recording),
+        "STALLWISE_TIMELINE_OPERATORS": str(int(host.env.get("STALLWISE_OPERATORS") != "0")),
         "STALLWISE_TIMELINE_LAUNCHES": str(limit),
         "STALLWISE_TIMELINE_AWAITS_WINDOW": str(int(limit > 0 and _may_mark_a_window(request.command, host.cwd))),
     }

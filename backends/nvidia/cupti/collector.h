@@ -5,10 +5,9 @@
  */
 #pragma once
 #define _GNU_SOURCE
+#include "event.h"
 #include <dlfcn.h>
 #include <pthread.h>
-#include <stdbool.h>
-#include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -23,13 +22,7 @@
 #define MS 1000000L
 
 enum { KERNEL = 1, COPY, SET, CALL, RANGE_START, RANGE_END, HOST_SPAN, DETAIL_START, DETAIL_END, PAUSE, DUE, REFUSED };
-
-typedef struct {
-    int64_t start, end;
-    uint64_t bytes;
-    uint16_t type, device;
-    uint32_t lane, correlation, name, detail[6];
-} Event;
+enum { OPERATOR = REFUSED + 1 };
 
 /* CUPTI's clock too, unless it says otherwise: the fact "clock" holds the difference. */
 static inline int64_t now(void) {
@@ -57,6 +50,7 @@ typedef struct {
     uint64_t spare; /* stands for every key once the table cannot grow */
 } Table;
 uint64_t *slot(Table *table, uint64_t key); /* 0 when new; valid until the next call */
+uint64_t value_in(const Table *table, uint64_t key); /* 0 when absent */
 void emit(Event event);
 void fact(const char *format, ...) __attribute__((format(printf, 1, 2)));
 uint32_t text_id(const char *text, bool *is_new); /* from 1 */
@@ -75,6 +69,7 @@ typedef struct {
     int (*ActivityFlushAll)(uint32_t), (*ActivityGetNextRecord)(uint8_t *, size_t, void **);
     int (*ActivityGetNumDroppedRecords)(void *, uint32_t, size_t *);
     int (*Subscribe_v2)(void **, void *, void *, void *); /* from CUDA 13 */
+    int (*GetGraphNodeId)(void *, uint64_t *);
     int (*GetVersion)(uint32_t *), (*GetTimestamp)(uint64_t *), (*GetResultString)(int, const char **);
 } Cupti;
 extern Cupti cupti;
@@ -97,11 +92,12 @@ typedef struct {
 void redirect(const Replacement *replacements, size_t count);
 
 /* calls.c */
-enum { DRIVER = 1, RUNTIME = 2, STATE = 6 };                                    /* domains of callbacks */
+enum { DRIVER = 1, RUNTIME = 2, RESOURCE = 3, STATE = 6 };                      /* domains of callbacks */
 enum { AT_SITE = 0, AT_PARAMETERS = 16, AT_RESULT = 24, AT_CALL_CORRELATION = 64 }; /* in CUpti_CallbackData */
 extern _Atomic bool detailed, launched, sampling;
 extern _Atomic int64_t detail_start;
 int subscribe(void);
+void enable_callback(int domain, uint32_t id);
 void enable_calls(void);
 void unsubscribe(void);
 void end_detail(void);
@@ -113,17 +109,42 @@ void end_polling(void);
 int64_t polling_since(int domain, const void *data, const char **name); /* after a query: 0 unless it ends a wait */
 
 /* schedule.c */
-bool next_is_detailed(uint64_t work);
+bool next_is_detailed(uint64_t work, bool *is_new);
 void restart_schedule(void); /* with a detailed stretch */
 
 /* python_stacks.c */
 void find_python(void);
-uint32_t calling_stack(void); /* 0 for none */
+uint32_t calling_stack(uint32_t *module); /* 0 for none, and so is the module */
+void update_caller(Caller *caller);       /* from that of the operator around this one */
 uint32_t sampled_stack(uint32_t *thread, bool resting);
+
+/* operators.c */
+void want_operators(void);
+void attach_to_torch(void);
+bool has_operators(void);
+void listen_to_operators(bool on);
+void count_call(bool gives_work); /* of the calling thread */
+void write_operator_cost(void);
+
+/* hook_build.c */
+bool find_torch(char *path); /* of PATH_MAX bytes */
+AttachHook *hook_for(const char *torch); /* NULL once a fact says why not */
+
+/* modules.c */
+void find_modules_api(void);
+void forget_modules(void);
+uint32_t module_of(void *const *owners, int count, bool may_name); /* of methods on a stack, outermost first */
+
+/* graphs.c */
+extern _Atomic bool following_graphs;
+void follow_graphs(void);
+void on_graph_node(uint32_t event, const void *resource, uint32_t running_call);
+uint32_t captured_call(uint64_t node); /* its correlation, or 0 */
 
 /* ranges.c */
 extern _Atomic int open_ranges;
 
 /* injection.c */
 extern _Atomic bool started, stopped, dying; /* CUDA has; recording has; the process ends once all is saved */
+extern int64_t clock_offset;                 /* how far CUPTI's clock is ahead of `now` */
 void wake_writer(void);

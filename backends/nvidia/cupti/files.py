@@ -20,7 +20,7 @@ EVENT = np.dtype(
     [
         ("start_ns", "<i8"),
         ("end_ns", "<i8"),
-        ("bytes", "<u8"),
+        ("bytes", "<u8"),  # for a kernel, the call that was captured for it; for an operator, its sequence number + 1
         ("type", "<u2"),
         ("device", "<u2"),
         ("lane", "<u4"),  # a stream or a thread
@@ -49,6 +49,7 @@ class Type(IntEnum):
     PAUSE = 10
     DUE = 11  # up to 12 launches that CUPTI owes a record; expect_record in calls.c packs them
     REFUSED = 12  # a launch that failed, and so owes none
+    OPERATOR = 13  # end_operator in operators.c fills it
 
 
 @dataclass

@@ -16,6 +16,7 @@ static const char *const RANK_VARIABLES[] = {"RANK",        "OMPI_COMM_WORLD_RAN
                                              "PALS_RANKID", "PMIX_RANK"};
 
 _Atomic bool started, stopped, dying;
+int64_t clock_offset;
 static _Atomic bool ending, saved, before_exec;
 static pid_t owner; /* the process that records, and not a fork of it */
 static uint64_t launch_limit;
@@ -32,6 +33,7 @@ static void describe_once(void) {
 static void write_everything(void) {
     describe_once();
     write_totals();
+    write_operator_cost();
     flush_activity(true);
     write_out();
     fact("[\"ended\",%llu]", (unsigned long long)events_written);
@@ -179,7 +181,7 @@ static void note_rank_and_clock(void) {
     uint64_t theirs = 0;
     int64_t before = now(), error = cupti.GetTimestamp(&theirs), after = now(), time = theirs;
     if (!error && (time < before - SAME_CLOCK_NS || time > after + SAME_CLOCK_NS))
-        fact("[\"clock\",%lld]", (long long)(time - after));
+        fact("[\"clock\",%lld]", (long long)(clock_offset = time - after));
 }
 
 static bool connect_to_cupti(void) {
@@ -241,6 +243,8 @@ EXPORTED int InitializeInjection(void) {
     sem_init(&terminated, 0, 0);
     note_rank_and_clock();
     find_python();
+    want_operators();
+    attach_to_torch();
     enable_calls();
     write_out();
     if (start_thread(sample_regularly) && start_thread(save_when_terminated) && start_thread(write_regularly)) {

@@ -74,6 +74,7 @@ bool load_cupti(void) {
     }
     FIND(Subscribe_v2);
     FIND(GetResultString);
+    FIND(GetGraphNodeId);
     uint32_t version = 0;
     int error = cupti.GetVersion(&version);
     if (error) return note_failure(error, NULL), false;

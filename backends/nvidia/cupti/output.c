@@ -43,14 +43,21 @@ static bool grow(Table *table) {
     return true;
 }
 
+static struct Slot *place_of(const Table *table, uint64_t key) {
+    size_t last = table->size - 1, i = key & last;
+    while (table->slots[i].key && table->slots[i].key != key) i = (i + 1) & last;
+    return &table->slots[i];
+}
+
+uint64_t value_in(const Table *table, uint64_t key) { return table->size ? place_of(table, key + !key)->value : 0; }
+
 uint64_t *slot(Table *table, uint64_t key) {
     if (table->used * 2 >= table->size && !grow(table)) return out_of_memory(), &table->spare;
     key += !key;
-    size_t last = table->size - 1, i = key & last;
-    while (table->slots[i].key && table->slots[i].key != key) i = (i + 1) & last;
-    table->used += !table->slots[i].key;
-    table->slots[i].key = key;
-    return &table->slots[i].value;
+    struct Slot *place = place_of(table, key);
+    table->used += !place->key;
+    place->key = key;
+    return &place->value;
 }
 
 /* After one failure all fail, so that what was recorded never refers to what was not. */

@@ -16,7 +16,7 @@
 #define MAX_CODE_BYTES 208
 #define MAX_THREADS 4096
 #define RESTING_GLANCES 16 /* for each whole sample */
-enum { AT_TYPE = 8, AT_LENGTH = 16, AT_BYTES_DATA = 32, AT_STRING_STATE = 32 };
+enum { AT_TYPE = 8, AT_LENGTH = 16, AT_BYTES_DATA = 32, AT_STRING_STATE = 32, AT_CELL_CONTENT = 16 };
 enum { AT_NEWER_THREAD = 0, AT_OLDER_THREAD = 8, AT_INTERPRETER = 16 }; /* in PyThreadState */
 enum { FIRST_C_OWNER = 3, STRING_COMPACT = 1 << 5, STRING_ASCII = 1 << 6 };
 
@@ -27,23 +27,27 @@ typedef struct {
     int code, previous, instruction, owner;                            /* a frame */
     int first_line, file, name, line_table, first_traceable, bytecode; /* PyCodeObject */
     int ascii_data;                                                    /* a string */
+    int locals, argument_count;                                        /* a frame, PyCodeObject */
 } Layout;
-static const Layout LAYOUTS[] = {{9, 24, -1, 176, 256, 32, 24, 104, -1, 40, 104, 112, 120, -1, -1, 48},
-                                 {10, 24, -1, 176, 256, 32, 24, 96, -1, 40, 104, 112, 120, -1, -1, 48},
-                                 {11, 56, 8, 152, 240, 32, 48, 56, 69, 72, 112, 120, 136, 168, 184, 48},
-                                 {12, 56, 0, 136, 224, 0, 8, 56, 70, 68, 112, 120, 136, 176, 192, 40},
-                                 {13, 72, -1, 152, 224, 0, 8, 56, 70, 68, 112, 120, 136, 184, 200, 40},
-                                 {14, 72, -1, 152, 224, 0, 8, 56, 74, 68, 112, 120, 136, 192, 208, 40}};
+static const Layout LAYOUTS[] = {{9, 24, -1, 176, 256, 32, 24, 104, -1, 40, 104, 112, 120, -1, -1, 48, 360, 16},
+                                 {10, 24, -1, 176, 256, 32, 24, 96, -1, 40, 104, 112, 120, -1, -1, 48, 352, 16},
+                                 {11, 56, 8, 152, 240, 32, 48, 56, 69, 72, 112, 120, 136, 168, 184, 48, 72, 56},
+                                 {12, 56, 0, 136, 224, 0, 8, 56, 70, 68, 112, 120, 136, 176, 192, 40, 72, 52},
+                                 {13, 72, -1, 152, 224, 0, 8, 56, 70, 68, 112, 120, 136, 184, 200, 40, 72, 52},
+                                 {14, 72, -1, 152, 224, 0, 8, 56, 74, 68, 112, 120, 136, 192, 208, 40, 80, 52}};
+
+/* The first argument of these is a module that is being called. Lightning calls the last two itself. */
+static const char *const MODULE_METHODS[] = {"_wrapped_call_impl", "forward", "training_step", "validation_step"};
 
 typedef bool Peek(void *into, uintptr_t from, size_t size);
 typedef struct {
-    uintptr_t code, file, name, line_table;
+    uintptr_t at, code, file, name, line_table;
     int64_t offset;
     int first_line;
 } Frame;
 
 static const Layout *layout;
-static void *(*own_state)(void), *code_type, *string_type;
+static void *(*own_state)(void), *code_type, *string_type, *cell_type;
 static int (*is_initialized)(void);
 static pid_t process;
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
@@ -117,18 +121,23 @@ static int line_of(Peek *peek, const Frame *frame) {
     return line;
 }
 
+static uintptr_t innermost_frame(Peek *peek, void *state) {
+    uintptr_t at = 0;
+    if (!state || !peek(&at, (uintptr_t)state + layout->current, sizeof at)) return 0;
+    return layout->in_cframe < 0 || peek(&at, at + layout->in_cframe, sizeof at) ? at : 0;
+}
+
 /* Innermost first. Returns how many, or 0 if they changed under us. */
 static int walk(Peek *peek, void *state, Frame *frames, int limit) {
-    uintptr_t at = 0;
+    uintptr_t at = innermost_frame(peek, state);
     uint64_t copy[MAX_CODE_BYTES / 8];
     int count = 0, complete = 0;
-    if (!state || !peek(&at, (uintptr_t)state + layout->current, sizeof at)) return 0;
-    if (layout->in_cframe >= 0 && !peek(&at, at + layout->in_cframe, sizeof at)) return 0;
     for (int steps = 0; at && count < limit; at = FIELD(uintptr_t, copy, layout->previous)) {
         size_t size = layout->owner < 0 ? FRAME_BYTES : layout->owner + 1;
         if (++steps > 2 * MAX_DEPTH || !peek(copy, at, size)) return 0;
         if (layout->owner >= 0 && FIELD(uint8_t, copy, layout->owner) >= FIRST_C_OWNER) continue;
         Frame *frame = &frames[count++];
+        frame->at = at;
         frame->code = FIELD(uintptr_t, copy, layout->code) & ~(uintptr_t)7;
         if (layout->bytecode < 0)
             frame->offset = FIELD(int, copy, layout->instruction) * (layout->minor == 9 ? 1 : 2);
@@ -166,13 +175,40 @@ static uint32_t push(Peek *peek, uint32_t caller, const Frame *frame) {
     return *id = stack_count;
 }
 
-static uint32_t stack_of(Peek *peek, void *state, uint32_t beneath) {
-    Frame frames[MAX_DEPTH];
-    int count = walk(peek, state, frames, MAX_DEPTH);
+static uint32_t push_all(Peek *peek, uint32_t beneath, const Frame *frames, int count) {
     pthread_mutex_lock(&lock);
     while (count--) beneath = push(peek, beneath, &frames[count]);
     pthread_mutex_unlock(&lock);
     return beneath;
+}
+
+static uint32_t other_stack(void *state) {
+    Frame frames[MAX_DEPTH];
+    return push_all(peek_other, 0, frames, walk(peek_other, state, frames, MAX_DEPTH));
+}
+
+static bool is_module_method(const Frame *frame) {
+    if (!(FIELD(uint8_t, frame->name, AT_STRING_STATE) & STRING_ASCII)) return false;
+    if (!(FIELD(uint8_t, frame->name, AT_STRING_STATE) & STRING_COMPACT)) return false;
+    size_t i = 0;
+    while (i < COUNT(MODULE_METHODS) && strcmp((char *)frame->name + layout->ascii_data, MODULE_METHODS[i])) i++;
+    return i < COUNT(MODULE_METHODS) && FIELD(int, frame->code, layout->argument_count);
+}
+
+/* NULL if the function has deleted it. One that an inner function uses is kept in a cell. */
+static void *first_argument(const Frame *frame) {
+    void *object = (void *)(FIELD(uintptr_t, frame->at, layout->locals) & ~(uintptr_t)7);
+    return object && FIELD(void *, object, AT_TYPE) == cell_type ? FIELD(void *, object, AT_CELL_CONTENT) : object;
+}
+
+static uint32_t own_stack(void *state, uint32_t beneath, uint32_t *module, bool may_name) {
+    Frame frames[MAX_DEPTH];
+    void *owners[MAX_DEPTH];
+    int count = walk(peek_own, state, frames, MAX_DEPTH), methods = 0;
+    for (int i = has_operators() ? count : 0; i--;)
+        if (is_module_method(&frames[i]) && (owners[methods] = first_argument(&frames[i]))) methods++;
+    *module = module_of(owners, methods, may_name);
+    return push_all(peek_own, beneath, frames, count);
 }
 
 static bool waits_for_backward(void *state) {
@@ -202,15 +238,23 @@ static void become_launcher(void *own) {
     launcher = own;
 }
 
-uint32_t calling_stack(void) {
+uint32_t calling_stack(uint32_t *module) {
+    *module = 0;
     if (!layout || !is_initialized()) return 0; /* at exit, Python frees the frames of threads that still run */
     void *own = own_state(), *other = launcher;
     /* PyTorch runs backward on a thread of its own, for the Python thread that waits. */
-    if (other && other != own && waits_for_backward(other))
-        return stack_of(peek_own, own, stack_of(peek_other, other, 0));
-    uint32_t stack = stack_of(peek_own, own, 0);
+    if (other && other != own && waits_for_backward(other)) return own_stack(own, other_stack(other), module, false);
+    uint32_t stack = own_stack(own, 0, module, false);
     if (stack && other != own) become_launcher(own);
     return stack;
+}
+
+void update_caller(Caller *caller) {
+    void *own = layout && is_initialized() ? own_state() : NULL;
+    uintptr_t frame = innermost_frame(peek_own, own);
+    if (frame == caller->frame) return;
+    caller->frame = frame;
+    caller->stack = own_stack(own, 0, &caller->module, true);
 }
 
 /* A server may start a thread for each request. Between two it waits in the main one; then the next one takes over. */
@@ -230,7 +274,7 @@ uint32_t sampled_stack(uint32_t *thread, bool resting) {
     void *state = sampled_thread();
     *thread = word_of(state, layout->thread);
     uint64_t key = resting && walk(peek_other, state, &frame, 1) ? key_of(*thread, &frame) : 0;
-    if (!key || key != last_key || ++glances % RESTING_GLANCES == 0) stack = stack_of(peek_other, state, 0);
+    if (!key || key != last_key || ++glances % RESTING_GLANCES == 0) stack = other_stack(state);
     last_key = key;
     return stack;
 }
@@ -241,6 +285,8 @@ void find_python(void) {
     is_initialized = dlsym(RTLD_DEFAULT, "Py_IsInitialized");
     code_type = dlsym(RTLD_DEFAULT, "PyCode_Type");
     string_type = dlsym(RTLD_DEFAULT, "PyUnicode_Type");
+    cell_type = dlsym(RTLD_DEFAULT, "PyCell_Type");
+    find_modules_api();
     int minor;
     if (!get_version || !own_state || !is_initialized || sscanf(get_version(), "3.%d", &minor) != 1) return;
     if (pthread_key_create(&thread_end, forget_launcher)) return;

@@ -18,6 +18,7 @@ from stallwise.backends.nvidia.cupti.files import (
     read_facts,
 )
 from stallwise.backends.nvidia.cupti.losses import CUT_SHORT, Losses, losses_of
+from stallwise.backends.nvidia.cupti.operators import linked, why_no_operators
 from stallwise.backends.nvidia.cupti.runs import RANKS_BY_GPU, check_one_run, given_ranks, ranks_by_gpu
 from stallwise.backends.nvidia.cupti.tables import ProcessTables, Stacks
 from stallwise.backends.timelines.folders import listed
@@ -29,6 +30,7 @@ from stallwise.schemas.timeline import RANGE_COLUMNS, Overhead, Timeline, table_
 
 SCHEDULERS_PER_SM = 4
 QUIET_LAUNCH_NS = 2300.0  # what recording a launch costs the host, as measured in docs/cupti.md
+OPERATOR_NS = 700.0  # the same for an operator, beside the reading of its stack, which the collector times itself
 TRANSFERS_PER_CLOCK = 2
 
 
@@ -77,6 +79,7 @@ def _limits(process: ProcessTables) -> Iterator[str]:
         yield f"Python {version}'s frames cannot be read, so no call has a line. Use CPython 3.9 to 3.14."
     if files.last("no_sampling"):
         yield "The system forbids process_vm_readv, so host time and backward passes have no Python line."
+    yield from why_no_operators(files, process.texts)
     if count := files.last("early_ranges"):
         yield f"Of the ranges that began before CUDA started, only the first {count:,} were recorded."
     if files.last("managed_memory"):
@@ -127,10 +130,15 @@ def _profile(path: Path, found: list[ProcessFiles]) -> Profile:
         tables: list[pd.DataFrame] = [getattr(process, table) for process in working]
         return pd.concat(tables, ignore_index=True)
 
-    costs = [cost for process in working if (cost := process.files.last("call_cost_ns"))]
+    def cost_ns(fact: str, unmeasured_ns: float = 0.0) -> float:
+        costs = [cost for process in working if (cost := process.files.last(fact))]
+        return fmean(costs) + unmeasured_ns if costs else 0.0
+
+    calls = joined("calls")
     timeline = Timeline(
         gpu_ops=joined("gpu_ops"),
-        calls=joined("calls"),
+        calls=calls,
+        operators=linked(joined("operators"), calls),
         ranges=in_order(joined("ranges")),
         host_spans=in_order(joined("host_spans")),
         detailed=in_order(joined("detailed")),
@@ -139,7 +147,11 @@ def _profile(path: Path, found: list[ProcessFiles]) -> Profile:
         exact_lines=True,
         ranks=ranks,
         lost=in_order(pd.concat([table_of(RANGE_COLUMNS), *(each for lost in losses for each in lost.stretches)])),
-        overhead=Overhead(per_call_ns=fmean(costs) if costs else 0.0, per_quiet_launch_ns=QUIET_LAUNCH_NS),
+        overhead=Overhead(
+            per_call_ns=cost_ns("call_cost_ns"),
+            per_operator_ns=cost_ns("operator_cost_ns", OPERATOR_NS),
+            per_quiet_launch_ns=QUIET_LAUNCH_NS,
+        ),
     )
     device = _device(max(working, key=lambda process: len(process.gpu_ops)))
     symbols = {name: symbol for process in working for name, symbol in process.symbols.items()}
@@ -160,5 +172,5 @@ def read(path: Path) -> Profile | None:
         return None
     try:
         return _profile(path, found)
-    except (ValueError, TypeError, LookupError, OverflowError):
+    except (ValueError, TypeError, LookupError, OverflowError, RecursionError):
         raise DamagedError(f"{path} is a damaged recording: its facts do not fit together. {RECORD_AGAIN}") from None

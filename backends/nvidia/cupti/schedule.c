@@ -39,7 +39,7 @@ void restart_schedule(void) {
     step_at_start = step;
 }
 
-bool next_is_detailed(uint64_t work) {
+bool next_is_detailed(uint64_t work, bool *is_new) {
     position++;
     follow_step(work);
     /* Quiet stretches grow while nothing new happens, and start small again after compiling or tuning. */
@@ -49,9 +49,9 @@ bool next_is_detailed(uint64_t work) {
     uint32_t least = in_detail ? MAX(in_steps, MIN_DETAILED) : MAX(QUIET_STEPS * step, MIN_QUIET);
     uint32_t length = MAX(least, share);
     /* A kernel's first launch is always detailed: it may be its only one, and it pays for loading. */
-    bool is_new = !(*slot(&seen_work, mix(1, work)))++;
-    if (is_new || position - stretch_start >= length) {
-        in_detail = is_new || !in_detail;
+    *is_new = !(*slot(&seen_work, mix(1, work)))++;
+    if (*is_new || position - stretch_start >= length) {
+        in_detail = *is_new || !in_detail;
         stretch_start = position;
         step_at_start = step;
     }

@@ -9,6 +9,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from stallwise.backends.nvidia.cupti.files import ProcessFiles, Type
+from stallwise.backends.nvidia.cupti.operators import RECORDED_COLUMNS, inputs_of, module_paths
 from stallwise.schemas.profile import UNKNOWN_KERNEL
 from stallwise.schemas.timeline import (
     CALL_COLUMNS,
@@ -37,7 +38,7 @@ _KINDS: dict[int, str] = {Type.KERNEL: "kernel", Type.COPY: "copy", Type.SET: "s
 
 def _mapped(keys: NDArray[Any], value_of: Callable[[int], object]) -> NDArray[np.object_]:
     codes, distinct = pd.factorize(keys)
-    return np.array([value_of(key) for key in distinct.tolist()], dtype=object)[codes]
+    return np.fromiter(map(value_of, distinct.tolist()), object, len(distinct))[codes]
 
 
 def _shapes(sizes: NDArray[np.uint32], is_kernel: NDArray[np.bool_]) -> NDArray[np.object_]:
@@ -69,6 +70,7 @@ class ProcessTables:
             number: (caller, StackFrame(self.texts[file], int(line) or None, self.texts[function]))
             for number, caller, file, line, function in files.facts["stack"]
         }
+        self._modules = module_paths(files, self.texts)
         self._full_names = self.texts | {symbol: self.texts[name] for symbol, name in files.facts["demangled"]}
         self.events = events = files.events()
         work = events[np.isin(events["type"], list(_KINDS))]
@@ -133,6 +135,7 @@ class ProcessTables:
         names = _mapped(work["name"], lambda number: self._full_names.get(number, UNKNOWN_KERNEL))
         names[~is_kernel] = np.where(is_copy[~is_kernel], "Memcpy", "Memset")
         pageable, pinned = (is_copy & (detail[:, 1:3] == kind).any(axis=1) for kind in (_PAGEABLE, _PINNED))
+        captured = np.where(is_kernel, work["bytes"].astype(np.int64), detail[:, 3])
         return self._table(
             GPU_OP_COLUMNS,
             work,
@@ -142,6 +145,7 @@ class ProcessTables:
             device=work["device"],
             stream=work["lane"],
             correlation=work["correlation"],
+            captured=np.where(captured > 0, captured, NO_ROW),
             grid=_shapes(detail[:, :3], is_kernel),
             block=_shapes(detail[:, 3:], is_kernel),
             bytes=np.where(is_kernel, np.nan, work["bytes"]),
@@ -155,7 +159,26 @@ class ProcessTables:
         names = _mapped(calls["name"], lambda number: self.texts.get(number, "").lstrip("_"))
         stacks = _mapped(calls["detail"][:, 0], self._stack_row)
         kinds = _mapped(calls["detail"][:, 1], {_POLLING: "sync"}.get)
-        return self._table(CALL_COLUMNS, calls, name=names, kind=kinds, correlation=calls["correlation"], stack=stacks)
+        modules = _mapped(calls["detail"][:, 2], self._modules.get)
+        return self._table(
+            CALL_COLUMNS, calls, name=names, kind=kinds, correlation=calls["correlation"], stack=stacks, module=modules
+        )
+
+    @property
+    def operators(self) -> pd.DataFrame:
+        operators = self._of(Type.OPERATOR)
+        stacks, modules, inputs, threads, for_threads, _ = operators["detail"].T
+        return self._table(
+            RECORDED_COLUMNS,
+            operators,
+            name=self._names(operators),
+            stack=_mapped(stacks, self._stack_row),
+            module=_mapped(modules, self._modules.get),
+            inputs=_mapped(inputs, lambda number: inputs_of(self.texts.get(number, "null"))),
+            sequence=operators["bytes"].astype(np.int64) - 1,
+            torch_thread=threads,
+            for_thread=for_threads,
+        )
 
     @property
     def due(self) -> tuple[NDArray[np.int64], NDArray[np.int64]]:

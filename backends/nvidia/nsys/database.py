@@ -11,12 +11,12 @@ import pandas as pd
 
 from stallwise.backends.nvidia.nsys.devices import device_of, gpus_of
 from stallwise.backends.nvidia.nsys.diagnostics import Diagnostics
-from stallwise.backends.nvidia.nsys.nvtx import by_thread, ranges_and_operators
+from stallwise.backends.nvidia.nsys.nvtx import ranges_and_operators
 from stallwise.backends.nvidia.nsys.shapes import shape_texts
 from stallwise.backends.sqlite import Database, open_database
 from stallwise.backends.timelines.folders import share_time
 from stallwise.backends.timelines.joining import in_order
-from stallwise.backends.timelines.nesting import Nesting
+from stallwise.backends.timelines.nesting import Nesting, by_thread
 from stallwise.backends.timelines.unmeasured import Unmeasured, measured
 from stallwise.schemas.counters import Device
 from stallwise.schemas.profile import UNKNOWN_KERNEL

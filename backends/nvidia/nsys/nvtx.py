@@ -8,21 +8,15 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from stallwise.backends.timelines.joining import in_order
-from stallwise.backends.timelines.nesting import Nesting
+from stallwise.backends.timelines.nesting import Nesting, by_thread
 from stallwise.backends.timelines.operator_inputs import inputs_of
 from stallwise.schemas.timeline import NO_ROW, OPERATOR_COLUMNS, RANGE_COLUMNS, table_of
 
-_THREAD_IDS = 1 << 32
 _DETAILS = r"(?s), (?:(?:stashed )?seq|op_id|sizes) = .*"
 _OPERATOR = r"\w+(?:::[\w: ]+)+|\w+Backward\d*"  # record_function's ranges get the same details
 _SEQUENCE = r", (?:stashed )?seq = (\d{1,15})"
 _SIZES = r", sizes = (\[[\d\[\], ]*\])"
 _BACKWARD = r"autograd::engine::evaluate_function|\w+Backward\d*$"
-
-
-def by_thread(table: pd.DataFrame) -> pd.DataFrame:
-    """Processes in different containers can share thread ids."""
-    return table[["start_ns", "end_ns"]].assign(thread=table["process"] * _THREAD_IDS + table["thread"])
 
 
 def _forward_rows(operators: pd.DataFrame, sequence: "pd.Series[Any]") -> NDArray[np.int64]:

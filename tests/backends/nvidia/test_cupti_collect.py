@@ -429,7 +429,7 @@ def test_a_failing_program_is_quoted_and_does_not_fall_back(recorder):
 
 def test_the_library_is_compiled_once(recorder):
     recorder.run(TEN_LAUNCHES)
-    (library,) = (recorder.store / "cache").glob("*/*")
+    (library,) = (recorder.store / "cache").glob("*/lib*")
     built_ns = library.stat().st_mtime_ns
     recorder.run(TEN_LAUNCHES)
     assert library.stat().st_mtime_ns == built_ns

@@ -120,7 +120,7 @@ def test_a_launch_under_way_as_the_recording_ends_leaves_no_sampler_running(reco
     slow_schedule = b"""
         #include "collector.h"
         void restart_schedule(void) {}
-        bool next_is_detailed(uint64_t work) {
+        bool next_is_detailed(uint64_t work, bool *is_new) {
             static int launches;
             if (!launches++) return false;
             while (!stopped) pause_for(MS);

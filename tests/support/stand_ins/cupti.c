@@ -8,8 +8,9 @@
 #include <time.h>
 
 #define PUT(type, record, offset, value) (*(type *)((char *)(record) + (offset)) = (value))
-enum { RECORD_BYTES = 112, DRIVER = 1, RUNTIME = 2, STATE = 6, NOT_READY = 600 };
-enum { LAUNCH = 1, COPY, SYNCHRONIZE, QUERY, NAME_COUNT = 12 };
+enum { RECORD_BYTES = 152, DRIVER = 1, RUNTIME = 2, RESOURCE = 3, STATE = 6, NOT_READY = 600 };
+enum { LAUNCH = 1, COPY, SYNCHRONIZE, QUERY, GRAPH_LAUNCH = 11, NAME_COUNT = 12 };
+enum { NODE_CREATED = 13, NODE_CLONED = 20, MAX_NODES = 64, CLONES = 1 << 20 };
 static const char *NAMES[][NAME_COUNT] = {
     [DRIVER] = {0, "cuLaunchKernel", "cuMemcpyHtoD_v2", "cuCtxSynchronize", "cuEventQuery", "cuProfilerStart",
                 "cuProfilerStop", "cuStreamBeginCapture_v2", "cuStreamEndCapture", "cuMemAllocManaged",
@@ -24,7 +25,9 @@ static void (*request)(uint8_t **, size_t *, size_t *), (*complete)(void *, uint
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static uint8_t *buffer;
 static size_t size, used;
-static _Atomic size_t enabled, dropped, listens[STATE + 1][NAME_COUNT];
+static _Atomic size_t enabled, dropped, listens[STATE + 1][NODE_CLONED + 1];
+static _Alignas(8) uint8_t nodes[MAX_NODES][RECORD_BYTES]; /* of the one graph. A node's handle is its id, from 1. */
+static _Atomic int capturing, node_count;
 static _Atomic uint32_t correlation;
 /* For a program to set: which GPU works, where it sits, and what the next calls return. */
 int fake_device, fake_pci_bus, fake_result;
@@ -53,6 +56,8 @@ int cuptiActivityDisable(int kind) { return enabled = 0; }
 int cuptiActivityGetNumDroppedRecords(void *context, uint32_t stream, size_t *count) {
     return dropped -= *count = dropped, 0;
 }
+
+int cuptiGetGraphNodeId(void *node, uint64_t *id) { return *id = (uintptr_t)node, 0; }
 
 int cuptiGetTimestamp(uint64_t *time) {
     struct timespec now;
@@ -88,20 +93,33 @@ static void tell(int domain, uint32_t id, void *data) {
     if (function && listens[domain][id]) function(0, domain, id, data);
 }
 
+static void tell_of_node(uint32_t id, uintptr_t node, uintptr_t original) {
+    tell(RESOURCE, id, (void *[]){0, 0, (uintptr_t[]){0, 0, node, original}});
+}
+
+static void run(uint8_t *record, int at_correlation, uint32_t id) {
+    size_t unlimited;
+    uint64_t time;
+    cuptiGetTimestamp(&time);
+    PUT(uint64_t, record, 16, time), PUT(uint64_t, record, 24, time + 2000);
+    PUT(uint32_t, record, at_correlation, id);
+    pthread_mutex_lock(&lock);
+    if (used + RECORD_BYTES > size) hand_over(), request(&buffer, &size, &unlimited);
+    if (buffer) memcpy(buffer + used, record, RECORD_BYTES), used += RECORD_BYTES;
+    pthread_mutex_unlock(&lock);
+}
+
 static void call_for(int result, uint32_t id, const void *argument, uint8_t *record, int at_correlation) {
     const void *parameters[] = {argument, argument, argument};
-    uint64_t data[9] = {[2] = (uintptr_t)parameters, [3] = (uintptr_t)&result, [8] = ++correlation}, time;
+    uint64_t data[9] = {[2] = (uintptr_t)parameters, [3] = (uintptr_t)&result, [8] = ++correlation};
     for (int domain = RUNTIME; domain >= DRIVER; domain--) tell(domain, id, data);
-    if (record && enabled && !result) {
-        size_t unlimited;
-        cuptiGetTimestamp(&time);
-        PUT(uint64_t, record, 16, time), PUT(uint64_t, record, 24, time + 2000);
-        PUT(uint32_t, record, at_correlation, data[8]);
-        pthread_mutex_lock(&lock);
-        if (used + RECORD_BYTES > size) hand_over(), request(&buffer, &size, &unlimited);
-        if (buffer) memcpy(buffer + used, record, RECORD_BYTES), used += RECORD_BYTES;
-        pthread_mutex_unlock(&lock);
+    if (record && capturing) {
+        memcpy(nodes[node_count], record, RECORD_BYTES);
+        tell_of_node(NODE_CREATED, ++node_count, 0);
+    } else if (record && enabled && !result) {
+        run(record, at_correlation, data[8]);
     }
+    for (int i = 0; id == GRAPH_LAUNCH && i < node_count; i++) run(nodes[i], 92, data[8]);
     data[0] = 1;
     for (int domain = DRIVER; domain <= RUNTIME; domain++) tell(domain, id, data);
 }
@@ -124,6 +142,16 @@ void fake_drop(void *symbol) { dropped++, call(LAUNCH, symbol, 0, 0); }
 void fake_call(const char *name, intptr_t argument) {
     for (int id = 1; id < NAME_COUNT; id++)
         if (!strncmp(NAMES[RUNTIME][id], name, strlen(name))) call(id, (void *)argument, 0, 0);
+}
+
+/* The kernels that are launched between these two make the graph that cudaGraphLaunch replays. */
+void fake_begin_capture(void) { fake_call("cudaStreamBeginCapture", 0), capturing = 1; }
+void fake_end_capture(void) {
+    capturing = 0, fake_call("cudaStreamEndCapture", 0);
+    for (int node = 1; node <= node_count; node++) {
+        tell_of_node(NODE_CLONED, CLONES + node, node);
+        PUT(uint64_t, nodes[node - 1], 144, CLONES + node);
+    }
 }
 
 void fake_fatal_error(int error, const char *message) {

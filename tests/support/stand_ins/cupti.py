@@ -48,14 +48,23 @@ class Recorder:
         return compile_library(Path(__file__).with_suffix(".c"), library, "-Wl,-soname,libcuda.so.1")
 
     def run(
-        self, source, env=None, timeout_s=60, python=sys.executable, cuda=None, name="program.py", prefix=(), **window
+        self,
+        source,
+        env=None,
+        timeout_s=60,
+        python=sys.executable,
+        cuda=None,
+        name="program.py",
+        prefix=(),
+        flags="-S",
+        **window,
     ):
         """Leaves the capture in `self.folder`."""
         self.folder = self.store / "profiles" / str(next(self._numbers))
         self.folder.mkdir(parents=True)
         program = self.folder / name
         program.write_text(PRELUDE.format(str(cuda or self.cupti)) + textwrap.dedent(source).lstrip("\n"))
-        request = CaptureRequest(command=[*prefix, python, "-S", str(program)], depth="survey", **window)
+        request = CaptureRequest(command=[*prefix, python, flags, str(program)], depth="survey", **window)
         return record_timeline(request, Host(env=user_environment(env or {}), timeout_s=timeout_s), self.folder)
 
     def read(self):
