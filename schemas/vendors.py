@@ -23,6 +23,10 @@ class Traits:
     separate_vector_pipes: bool  # FP64, FP32 and FP16 are counted apart
     fp32_matrix_dtype: Literal["tf32", "fp32"]  # what the matrix units make of FP32 inputs
 
+    # The libraries
+    product_reach: float  # of the matrix peak, in large products of a good shape: on H100 and H200, and on MI300X
+    picks_nhwc: bool  # PyTorch gives the convolution library NHWC tensors, and Inductor makes them, without being asked
+
     # The profiler and the compiler
     counts_clock: bool  # the cycle count covers the kernel alone, so it gives the clock that the kernel ran at
     has_thread_trace: bool
@@ -64,6 +68,8 @@ TRAITS: dict[Vendor, Traits] = {
         block_start_cycles=160,
         separate_vector_pipes=True,
         fp32_matrix_dtype="tf32",
+        product_reach=0.62,
+        picks_nhwc=True,
         counts_clock=True,
         has_thread_trace=False,
         counters_command="ncu --set full",
@@ -88,6 +94,8 @@ TRAITS: dict[Vendor, Traits] = {
         block_start_cycles=None,
         separate_vector_pipes=False,
         fp32_matrix_dtype="fp32",
+        product_reach=0.38,
+        picks_nhwc=False,
         counts_clock=False,
         has_thread_trace=True,
         counters_command="rocprofv3 --pmc",

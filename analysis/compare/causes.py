@@ -93,8 +93,8 @@ def program_cause_changes(before: Profile, after: Profile) -> CauseChanges:
     if not (earlier and later and earlier.steps and later.steps):
         return CauseChanges()
     had, has = _kinds_of_records(earlier), _kinds_of_records(later)
-    old = [each.cause for each in program_findings(before, earlier, None).findings]
-    new = [each.cause for each in program_findings(after, later, None).findings]
+    old = list(dict.fromkeys(each.cause for each in program_findings(before, earlier, None).findings))
+    new = list(dict.fromkeys(each.cause for each in program_findings(after, later, None).findings))
     return CauseChanges(
         resolved=[cause for cause in old if cause not in new and has >= had],
         remaining=[cause for cause in new if cause in old],

@@ -32,7 +32,8 @@ def test_every_cause_that_a_rule_names_has_a_row(level, folder):
 def test_every_programs_cause_has_advice_for_every_framework(traits):
     for cause in (each for each in CAUSES.values() if each.level == "program"):
         for framework in ("torch", "jax", "cupy", "native"):
-            assert all(traits.say(cause.fix(framework, case)).endswith(".") for case in (None, *cause.cases))
+            for fix in (cause.fix(framework, case) for case in (None, *cause.cases)):
+                assert traits.say(fix, call="This call", size="it", padded="8").endswith(".")
 
 
 def test_pinning_is_advised_with_each_runtimes_own_call():

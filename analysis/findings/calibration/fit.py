@@ -41,7 +41,6 @@ SPLIT_KEEPS = 1 / 4  # of a chain of results or of atomics on shared memory, wit
 # Programs, on an H200
 MATRIX_EFFICIENCY = 0.65  # of the ratio of the peaks that library products gain
 UNRATED_MATRIX_GAIN = 3.0  # on a GPU whose peaks are not known
-MAX_FUSION_GAIN = 6.0  # a long chain has more inputs and outputs than any one of its kernels
 REMOVABLE_COPY_SHARE = 0.9  # the next kernel may read a view more slowly
 GRAPH_LAUNCH_US = 15.0
 GRAPH_LEAD_IN_US = 0.4
@@ -51,3 +50,28 @@ BUBBLE_SHARE = 0.25  # assumed: of the GPUs' waits for each other, what is left 
 NARROWER_SHARE = 0.5  # of the bytes that are left in a narrower type
 QUEUING_CALL_US = 5.0  # what a call costs that only queues work
 COLD_START_US = 200.0  # the first operators of a traced step take this much longer than the same ones later in it
+
+# 16 bits. Fitted to nanoGPT under autocast on an H200, which gains 2.22 times over TF32.
+LEAST_NARROWING_GAIN = 2.2  # of a product: twice the peak, and kernels that come nearer to it
+FLASH_OVER_FP32 = 6.0  # a flash kernel, over the memory-efficient one in float32
+NARROWED_STREAM_GAIN = 1.5  # of elementwise kernels and copies; a residual stream and the gradients stay wide
+CASTS_PER_PRODUCT = 1.0
+CAST_BYTES_SHARE = 0.3  # of a product's bytes, that its casts move
+STREAMING_SHARE = 0.5  # of a product's time that moving its bytes would take, where they are not known
+
+# Attention
+FLASH_REACHES = 0.3  # of the 16-bit matrix peak
+FP32_FUSED_REACHES = 0.6  # of the vector peak
+FLASH_KEEPS, FP32_FUSED_KEEPS = 0.2, 0.45  # of written-out attention's time, where its shapes are not known
+FLASH_OVER_EFFICIENT = 1.8
+ATTENTION_TILE = 64  # queries and keys
+
+# Fusing and layout. Fitted to torch.compile on nanoGPT, ResNet-50 and a LoRA run, and channels_last on ResNet-50.
+BANDWIDTH_REACHED = 0.85  # of the peak, by PyTorch's vectorised kernels
+FUSED_KEEPS, FUSED_TRAINING_KEEPS = 0.05, 0.2  # of all but a chain's largest kernel; training saves some results
+FUSED_NORM_KEEPS = 0.6
+NHWC_NORM_KEEPS = 0.62
+
+# Products of a bad shape
+ALIGNMENT_GAIN = 4.0  # where shapes are not known
+PADDED_MULTIPLE = 64

@@ -21,3 +21,9 @@ DOUBLE_BYTES_RATIO = 2.0
 PINNED_GBPS = 35.0  # a capture does not tell the link: PCIe 4.0 x16 gives about 25, and 5.0 about 50
 GPU_LEAD_IN_US = 1.0  # between two kernels that are already queued
 INLINE_COPY_BYTES = 64 << 10  # the driver queues a smaller upload, even from pageable memory
+
+# Programs: the libraries
+ALIGNED_ELEMENTS = 8  # of 16 bits, in the widest access
+IMAGE_DIMENSIONS = ATTENTION_DIMENSIONS = 4  # fewer have no channels_last, and others no fused attention
+FLASH_HEAD_SIZE = 256  # the largest that it takes
+RECOMPUTED_ATTENTION = 1.25  # backward, a fused kernel computes the scores again: five products in place of four

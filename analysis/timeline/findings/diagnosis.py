@@ -2,13 +2,25 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
+from typing import get_args
 
 from stallwise.analysis.code.source import file_of, text_under
 from stallwise.analysis.findings.calibration import fit, threshold
 from stallwise.analysis.findings.causes import CAUSES
 from stallwise.analysis.findings.ranking import by_wall_speedup
-from stallwise.analysis.timeline.findings import gpu_rules, host_rules, peer_rules, traffic_rules
+from stallwise.analysis.intervals import Busy
+from stallwise.analysis.timeline.findings import (
+    attention_rules,
+    fusion_rules,
+    host_rules,
+    layout_rules,
+    peer_rules,
+    precision_rules,
+    product_rules,
+    traffic_rules,
+)
 from stallwise.analysis.timeline.findings.choice import choose
 from stallwise.analysis.timeline.findings.rule import Candidate
 from stallwise.analysis.timeline.findings.step import TypicalStep, heaviest_place, typical_step
@@ -31,10 +43,17 @@ RULES: tuple[Callable[[TypicalStep], Candidate | None], ...] = (
     host_rules.launch_overhead,
     peer_rules.exposed_communication,
     peer_rules.imbalance,
-    gpu_rules.layout_copies,
-    gpu_rules.unfused_kernels,
-    gpu_rules.matrix_units_idle,
-    gpu_rules.double_precision,
+    layout_rules.channels_last,
+    *(partial(layout_rules.layout_copies, kind=kind) for kind in get_args(layout_rules.CopyKind)),
+    attention_rules.written_out_attention,
+    attention_rules.math_attention,
+    attention_rules.efficient_attention,
+    product_rules.unaligned_products,
+    product_rules.thin_products,
+    fusion_rules.unfused_kernels,
+    precision_rules.matrix_units_idle,
+    precision_rules.wide_precision,
+    precision_rules.double_precision,
 )
 
 
@@ -50,7 +69,7 @@ class ProgramDiagnosis:
         if not any(each.any() for each in launches) or speedup <= 0:
             return None
         after = [
-            step.replay.with_durations(own, step.replay.duration / speedup).step_us()
+            step.after_us(step.replay.with_durations(own, step.replay.duration / speedup))
             for step, own in zip(self.steps, launches, strict=True)
         ]
         return _mean_gain(self.steps, after)
@@ -118,7 +137,7 @@ def _after_us(step: TypicalStep, candidate: Candidate | None) -> float:
     if not candidate or (fixed_us := candidate.fixed.step_us()) <= 0:
         return step.time_us
     if not candidate.on_host:
-        return fixed_us
+        return step.after_us(candidate.fixed)
     if not _is_sure(step, candidate):
         return step.time_us
     replay, scope, gain = step.replay, step.scope, step.time_us / fixed_us
@@ -169,6 +188,20 @@ def _judged(
     return _finding(step, candidate, gain, limit, source_root), candidate
 
 
+def _ranked(found: list[tuple[Finding, Candidate]]) -> list[Finding]:
+    """A finding says so where an earlier one is about much of the same GPU work."""
+    on_gpu = {id(finding): candidate.during for finding, candidate in found if not candidate.on_host}
+    ranked, earlier = [], list[tuple[str, Busy]]()
+    for finding in by_wall_speedup(finding for finding, _ in found):
+        note = ""
+        if during := on_gpu.get(id(finding)):
+            if same := [cause for cause, other in earlier if (during & other).length > threshold.MUCH * during.length]:
+                note = f" An earlier finding, {same[0]}, is about much of this time too, so their gains do not add up."
+            earlier.append((finding.cause, during))
+        ranked.append(finding.model_copy(update={"mechanism": finding.mechanism + note}))
+    return ranked
+
+
 def program_findings(profile: Profile, scope: Scope, source_root: Path | None) -> ProgramDiagnosis:
     if scope.lacks_work:
         return ProgramDiagnosis([], [NO_SOUND_PART], [])
@@ -178,15 +211,15 @@ def program_findings(profile: Profile, scope: Scope, source_root: Path | None) -
         found = []
     held_back = []
     if paced := [each for each in found if each[1].sets_pace]:
-        held_back, found = [finding.cause for finding, candidate in found if not candidate.sets_pace], paced
+        held_back, found = [each.cause for _, each in found if not each.sets_pace], paced
     idle_explained = any(candidate.on_host for _, candidate in found)
     notes = not_assessed(steps[0], idle_explained, own_run=profile.collected is not None)
     if held_back:
         notes.append(
-            f"Also found: {', '.join(held_back)}. Fix {found[0][0].cause} first: until then, the host would spend any "
-            "time that it saves on waiting longer."
+            f"Also found: {', '.join(dict.fromkeys(held_back))}. Fix {found[0][0].cause} first: until then, the host "
+            "would spend any time that it saves on waiting longer."
         )
-    return ProgramDiagnosis(by_wall_speedup(finding for finding, _ in found), notes, steps)
+    return ProgramDiagnosis(_ranked(found), notes, steps)
 
 
 def call_site_of(scope: Scope, kernel: str) -> StackFrame | None:

@@ -10,13 +10,15 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
+from stallwise.analysis.findings.calibration import threshold
 from stallwise.analysis.findings.cause import Framework
 from stallwise.analysis.intervals import Busy
 from stallwise.analysis.operators.kernels import Family, family_of
+from stallwise.analysis.operators.work import work_of
 from stallwise.analysis.ownership import XLA_KERNEL
 from stallwise.analysis.timeline.findings.choice import Choice
 from stallwise.analysis.timeline.findings.queues import idle_before, implied_calls, interval_us, replay_of
-from stallwise.analysis.timeline.findings.replay import Mask, Replay, Rows, Times
+from stallwise.analysis.timeline.findings.replay import FIT_TOLERANCE, Mask, Replay, Rows, Times
 from stallwise.analysis.timeline.frames import library_frame, stack_of_calls, stack_of_ops, user_frame
 from stallwise.analysis.timeline.marks import PROFILERS_MARKS
 from stallwise.analysis.timeline.modules import modules_of
@@ -32,6 +34,7 @@ MIN_UNMARKED_STEPS = 3
 MISMATCH = 2.0  # between a step's records and the usual step's time
 FORWARD_SHARE = 0.2  # backward work is about twice its forward work, so this much can account for a whole fault
 LIBRARY_SHARE = 0.2  # of a fault at the user's call, for a library's function to be named with it
+HOST_SCALES = 9  # that are tried
 NEARLY_ALL = 0.8  # below this share, a finding says how much of it is at the place named
 
 Weights = dict[int, float]  # by stack
@@ -115,7 +118,7 @@ def heaviest_place(timeline: Timeline, stacks: ArrayLike, weights: ArrayLike) ->
 class TypicalStep:
     device: Device
     scope: Scope
-    ops: pd.DataFrame  # of one GPU, as the replay orders them; with family, stack, operator, launched and idle_us
+    ops: pd.DataFrame  # of one GPU, as the replay orders them; with row, family, stack, operator, launched and idle_us
     calls: pd.DataFrame
     window_ns: tuple[int, int]  # on the host
     has_calls: bool  # else `calls` are implied by the GPU's work
@@ -135,6 +138,24 @@ class TypicalStep:
     def time_us(self) -> float:
         """As it would be without a profiler."""
         return self.replay.step_us()
+
+    @cached_property
+    def _host_scale(self) -> float:
+        """Behind a busy GPU the step's time only bounds the host's. This is the middle of what it allows."""
+        scales = np.linspace(threshold.LEAST_HOST_SHARE, 1, HOST_SCALES).tolist()
+        fits = (1 - FIT_TOLERANCE) * self.time_us
+        least: float = next(each for each in scales if self.replay.with_host_scaled(each).step_us() >= fits)
+        return (1 + least) / 2
+
+    def after_us(self, fixed: Replay) -> float:
+        """The step's time after a fix of the GPU's work, when the host may become the limit."""
+        before, after = (each.with_host_scaled(self._host_scale).step_us() for each in (self.replay, fixed))
+        return self.time_us * after / before if before else self.time_us
+
+    @cached_property
+    def work(self) -> pd.DataFrame:
+        """The rows of `work_of` for `ops`."""
+        return work_of(self.scope.timeline, self.device).take(self.ops["row"].to_numpy())
 
     @property
     def weight(self) -> float:
@@ -314,6 +335,7 @@ def typical_step(device: Device, scope: Scope, choice: Choice) -> TypicalStep:
     launched = rows != NO_ROW
     ops = ops.assign(
         family=_families(ops).mask(ops["migration"] == 1, "migration"),
+        row=ops.index,
         launched=launched,
         stack=stack_of_ops(timeline)[ops.index],
         operator=operator_of_ops(timeline)[ops.index],
