@@ -8,13 +8,14 @@ from stallwise.schemas.timeline import Input, Tensor
 
 _DTYPES_BY_BYTES = {
     1: "bool int8 uint8 float8_e4m3fn float8_e4m3fnuz float8_e5m2 float8_e5m2fnuz float8_e8m0fnu float4_e2m1fn_x2",
-    2: "float16 bfloat16 int16 uint16",
-    4: "float32 int32 uint32 complex32",
-    8: "float64 int64 uint64 complex64",
+    2: "float16 bfloat16 int16 uint16 bits16",
+    4: "float32 int32 uint32 complex32 bits32",
+    8: "float64 int64 uint64 complex64 bits64",
     16: "complex128",
 }
 _ITEM_BYTES = {dtype: size for size, dtypes in _DTYPES_BY_BYTES.items() for dtype in dtypes.split()}
 INDEX = "int64"
+ONLY_A_SIZE = ("bits16", "bits32", "bits64")  # stand for a type of which no more is known
 
 
 class Unknown(Exception):
@@ -91,7 +92,7 @@ class Arguments:
     dtype: str | None = None  # of the tensors that were recorded without one
 
     def __getitem__(self, position: int) -> Input:
-        return self.inputs[position] if position < len(self.inputs) else None
+        return self.inputs[position] if -len(self.inputs) <= position < len(self.inputs) else None
 
     def _typed(self, tensor: Tensor, usual_dtype: str | None = None) -> Tensor:
         return tensor if tensor.dtype else replace(tensor, dtype=usual_dtype or self.dtype)

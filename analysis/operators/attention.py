@@ -23,12 +23,13 @@ def _pairs(queries: float, keys: float, shift: float, left: int | None, right: i
 class Attention:
     """Query, key and value come first, or after the gradient. Other fields are positions of arguments.
 
-    Schemas have changed between versions, but the causal flag always follows the dropout, which is the first float.
+    Schemas have changed between versions, but the causal flag follows the dropout, which is the first float.
     """
 
     backward: bool = False
     heads_first: bool = False  # batch, heads, length, width; otherwise the length comes before the heads
     causal: int | None = FROM_END  # what the flag means; None if it is a custom_mask_type
+    flag: int | None = None  # the causal one, where there is no dropout
     bias: int | None = None
     lengths: int | None = None  # the offsets of packed sequences: the queries', then the keys'
     window: int | None = None  # counted from the causal flag: keys to the left, then keys to the right
@@ -51,7 +52,7 @@ class Attention:
         return batch, queries // batch, keys // batch
 
     def _visible(self, args: Arguments, queries: int, keys: int) -> float:
-        flag = args.first(int if self.causal is None else bool, args.first(float))
+        flag = self.flag or args.first(int if self.causal is None else bool, args.first(float))
         mask = args.integer(flag) if self.causal is None else self.causal * args.flag(flag)
         left = right = None
         if self.window:

@@ -6,10 +6,11 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from stallwise.analysis.operators import moving, products, streaming
-from stallwise.analysis.operators.arguments import INDEX, Arguments, Cost, Count, Unknown, elements
+from stallwise.analysis.operators.arguments import INDEX, Arguments, Cost, Count, Unknown
 from stallwise.analysis.operators.attention import FROM_START, Attention
-from stallwise.analysis.operators.generated import generated_family, reads_part_of_a_buffer
+from stallwise.analysis.operators.generated import generated_family, slices_buffers
 from stallwise.analysis.operators.products import convolution, product
+from stallwise.analysis.operators.roofs import MATRIX_FAMILIES
 from stallwise.analysis.operators.streaming import elementwise, fused_update, passes, pooling, reduction
 from stallwise.schemas.timeline import Input, OperatorFamily, Tensor
 
@@ -23,9 +24,9 @@ _TABLE: dict[OperatorFamily, dict[str, Count | None]] = {
         "addmm _addmm_activation baddbmm addmv": product(first=1),
         "addbmm": product(first=1, sums_batch=True),
         "_int_mm": product(result="int32"),
-        "_scaled_mm _scaled_mm_v2 trtllm::cublas_scaled_mm": product(result="bfloat16"),
+        "_scaled_mm _scaled_mm_v2 trtllm::cublas_scaled_mm": product(result="bits16"),  # nearly always
         "_grouped_mm _scaled_grouped_mm _scaled_grouped_mm_v2": products.grouped_product,
-        "_weight_int8pack_mm": products.quantized_product,
+        "_weight_int8pack_mm aiter::gemm_a16w16 vllm::rocm_unquantized_gemm": products.linear,
         "_cudnn_rnn miopen_rnn": products.recurrent,
         "_cudnn_rnn_backward miopen_rnn_backward": products.recurrent_backward,
         "linear matmul einsum _weight_int4pack_mm": None,
@@ -65,12 +66,14 @@ _TABLE: dict[OperatorFamily, dict[str, Count | None]] = {
         "_scaled_dot_product_flash_attention_for_cpu_backward": Attention(
             backward=True, heads_first=True, causal=FROM_START, bias=8
         ),
-        """flash_attn::_flash_attn_forward aiter::_flash_attn_forward aiter::mha_fwd aiter::fmha_v3_fwd
-        aiter::wrapper_fmha_v3_fwd""": Attention(window=1),
-        """flash_attn::_flash_attn_backward aiter::_flash_attn_backward aiter::mha_bwd aiter::fmha_v3_bwd
-        aiter::wrapper_fmha_v3_bwd""": Attention(backward=True, window=1),
+        """flash_attn::_flash_attn_forward aiter::_flash_attn_forward aiter::mha_fwd
+        aiter::fmha_v3_fwd""": Attention(window=1),
+        """flash_attn::_flash_attn_backward aiter::_flash_attn_backward aiter::mha_bwd
+        aiter::fmha_v3_bwd""": Attention(backward=True, window=1),
         "flash_attn::_flash_attn_varlen_forward": Attention(lengths=3, window=1, partial=(15, 16, 17)),
         "flash_attn::_flash_attn_varlen_backward": Attention(backward=True, lengths=9, window=1),
+        "flash_attn_3::fwd": Attention(flag=24, lengths=7, window=1, partial=(3, 10, 11, 14, 15, 16)),
+        "flash_attn_3::bwd": Attention(backward=True, flag=16, lengths=9, window=1, partial=(11, 12)),
     },
     "normalization": {
         "native_layer_norm _fused_rms_norm": passes(5, reads=(0, 2, 3)),
@@ -84,7 +87,7 @@ _TABLE: dict[OperatorFamily, dict[str, Count | None]] = {
         "batch_norm_backward_elemt _weight_norm_interface_backward": passes(4, reads=(0, 1)),
         "_C::rms_norm aiter::rmsnorm": passes(5, reads=(1, 2)),
         "_C::fused_add_rms_norm": passes(6, reads=(0, 1, 2), writes=(0, 1)),
-        "aiter::add_rmsnorm": passes(6, reads=(1, 2, 4), writes=(0, 3)),
+        "aiter::add_rmsnorm aiter::rmsnorm2d_fwd_with_add_ck": passes(6, reads=(1, 2, 4), writes=(0, 3)),
     },
     "elementwise": {
         """abs neg sgn sign exp exp2 expm1 log log2 log10 log1p sqrt rsqrt reciprocal sin cos tan asin acos atan sinh
@@ -95,10 +98,9 @@ _TABLE: dict[OperatorFamily, dict[str, Count | None]] = {
         fmax fmin clamp_min clamp_max bitwise_and bitwise_or bitwise_xor bitwise_left_shift bitwise_right_shift
         __lshift_ __rshift_ _prelu_kernel threshold_backward gelu_backward silu_backward mish_backward sigmoid_backward
         tanh_backward logit_backward leaky_relu_backward softplus_backward hardtanh_backward hardsigmoid_backward
-        hardswish_backward mse_loss smooth_l1_loss huber_loss""": elementwise(2),
-        "addcmul addcdiv lerp clamp mse_loss_backward smooth_l1_loss_backward huber_loss_backward": elementwise(3),
-        "binary_cross_entropy": elementwise(2),
-        "binary_cross_entropy_backward": elementwise(3),
+        hardswish_backward mse_loss smooth_l1_loss huber_loss binary_cross_entropy""": elementwise(2),
+        """addcmul addcdiv lerp clamp mse_loss_backward smooth_l1_loss_backward huber_loss_backward
+        binary_cross_entropy_backward""": elementwise(3),
         "elu_backward": elementwise(6),
         "isnan isinf isposinf isneginf signbit logical_not": elementwise(1, result="bool"),
         "eq ne lt le gt ge logical_and logical_or logical_xor": elementwise(2, result="bool"),
@@ -115,6 +117,7 @@ _TABLE: dict[OperatorFamily, dict[str, Count | None]] = {
         upsample_trilinear3d_backward""": streaming.resized(2),
         "_C::silu_and_mul _C::gelu_and_mul sgl_kernel::silu_and_mul aiter::silu_and_mul": passes(1, reads=(1,)),
         "_C::static_scaled_fp8_quant": passes(1, reads=(1,)),
+        "_C::rotary_embedding sgl_kernel::rotary_embedding": None,
     },
     "reduction": {
         "sum nansum mean prod amax amin max min aminmax var std var_mean std_mean": reduction(),
@@ -159,7 +162,7 @@ _TABLE: dict[OperatorFamily, dict[str, Count | None]] = {
         "embedding_dense_backward": moving.embedding_backward,
         "_embedding_bag _embedding_bag_forward_only": moving.embedding_bag,
         """embedding _embedding_bag_dense_backward nonzero masked_select masked_scatter repeat_interleave searchsorted
-        bucketize grid_sampler_2d grid_sampler_2d_backward""": None,
+        bucketize grid_sampler_2d grid_sampler_2d_backward _C_cache_ops::reshape_and_cache_flash""": None,
     },
     "optimizer": {
         "_fused_adam _fused_adamw": fused_update(12, states=(2, 3, 4)),
@@ -198,24 +201,26 @@ def formula_of(name: str) -> Formula:
         family, single = formula_of(name.replace("_foreach_", "", 1))
         return Formula(family, single and streaming.for_each(single))
     if family := generated_family(name):
-        streams = family not in ("product", "convolution", "attention") and not reads_part_of_a_buffer(name)
-        return Formula(family, streaming.generated if streams else None)
+        loops = 2 if name.startswith(("triton_red", "triton_per")) else 1
+        return Formula(family, None if family in MATRIX_FAMILIES else streaming.generated(loops, slices_buffers(name)))
     return Formula(next((family for family, words in _WORDS if re.search(words, name)), None))
 
 
-def _is_sound(value: Input) -> bool:
-    if isinstance(value, tuple):
-        return all(map(_is_sound, value))
-    if not isinstance(value, Tensor):
-        return not isinstance(value, int) or abs(value) <= MAX_ELEMENTS
-    sizes = (*value.shape, elements(value), math.prod(filter(None, value.shape)))
-    return all(0 <= size < MAX_ELEMENTS for size in sizes) and len(value.strides or value.shape) == len(value.shape)
+def _are_sound(inputs: tuple[Input, ...]) -> bool:
+    """Whether they are possible, and dense. A sparse tensor is one without strides where others have them."""
+    values = [each for value in inputs for each in (value if isinstance(value, tuple) else (value,))]
+    tensors = [each for each in values if isinstance(each, Tensor) and each.shape]
+    return (
+        all(abs(each) <= MAX_ELEMENTS for each in values if isinstance(each, int))
+        and all(min(each.shape) >= 0 and math.prod(filter(None, each.shape)) < MAX_ELEMENTS for each in tensors)
+        and len({each.strides is None for each in tensors}) <= 1
+    )
 
 
 def cost_of(name: str, inputs: tuple[Input, ...] | None, dtype: str | None = None) -> Cost | None:
     """None without a formula, or if the inputs do not tell. `dtype` is that of tensors recorded without one."""
     count = formula_of(name).cost
-    if count is None or not inputs or not all(map(_is_sound, inputs)):
+    if count is None or not inputs or not _are_sound(inputs):
         return None
     try:
         return count(Arguments(inputs, name.endswith("_"), dtype))

@@ -19,7 +19,7 @@ def generated_family(name: str) -> OperatorFamily | None:
         return None
     kind, fused = found.groups()
     if kind in ("tem", "mm", "bmm"):
-        return "attention" if "attention" in fused else "convolution" if "convolution" in fused else "product"
+        return "attention" if "flex_attention" in fused else "convolution" if "convolution" in fused else "product"
     if _NORM.search(fused):
         return "normalization"
     if kind not in ("poi", "for"):
@@ -29,6 +29,6 @@ def generated_family(name: str) -> OperatorFamily | None:
     return "layout" if _ONLY_COPIES.fullmatch(fused) and not fused.strip("_").isdigit() else "elementwise"
 
 
-def reads_part_of_a_buffer(name: str) -> bool:
-    """Then the sizes of its arguments do not tell how much it moves."""
+def slices_buffers(name: str) -> bool:
+    """Whether it may touch only a part of one."""
     return bool(_PART.search(name))

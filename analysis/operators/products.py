@@ -26,7 +26,7 @@ def product(first: int = 0, result: str | None = None, sums_batch: bool = False)
 
     def count(args: Arguments) -> Cost:
         left, right = args.tensor(first), args.tensor(first + 1)
-        require(left.shape and right.shape and (left.strides is None) == (right.strides is None))  # else one is sparse
+        require(left.shape and right.shape)
         *rows, inner = left.shape
         *batch, depth, columns = right.shape if len(right.shape) > 1 else (*right.shape, 1)
         require(inner == depth and batch == rows[:-1])
@@ -43,11 +43,11 @@ def product(first: int = 0, result: str | None = None, sums_batch: bool = False)
     return count
 
 
-def quantized_product(args: Arguments) -> Cost:
-    """With weights of fewer bits, whose rows are the result's columns."""
-    left, weights = args.tensor(0), args.tensor(1, "int8")
-    require(len(left.shape) == len(weights.shape) == 2 and left.shape[1] == weights.shape[1])
-    written = left.shape[0] * weights.shape[0] * item_bytes(left.dtype)
+def linear(args: Arguments) -> Cost:
+    """The rows of the weights are the result's columns."""
+    left, weights = args.tensor(0), args.tensor(1)
+    require(len(weights.shape) == 2 and left.shape[-1:] == weights.shape[1:])
+    written = math.prod(left.shape[:-1]) * weights.shape[0] * item_bytes(left.dtype)
     return Cost(2 * elements(left) * weights.shape[0], stored_bytes(left, weights), written, left.dtype)
 
 
@@ -85,7 +85,7 @@ def recurrent(args: Arguments) -> Cost:
 
 def recurrent_backward(args: Arguments) -> Cost:
     """The gradient of the data always runs, and that of the weights if the mask's last entry asks for it."""
-    return _recurrent(args, 1 + args.integers(len(args.inputs) - 1, 4)[3])
+    return _recurrent(args, 1 + args.integers(-1, 4)[3])
 
 
 def _convolved(data: Tensor, weight: Tensor, result: tuple[int, ...], transposed: bool) -> float:

@@ -25,23 +25,23 @@ _PRECISIONS: tuple[tuple[str, DataType], ...] = (
 )
 # ATen passes scalars of other types too, so the first type in a name counts.
 _TYPE_IN_NAME = re.compile(
-    r"""(?P<bfloat16>BFloat16|bfloat16|bf16|nvjet_(sm\d+_)?tst|_BBS_)
-    | (?P<float16>c10::Half|__half|half_t|fp?16|h(884|1688|16816)|nvjet_(sm\d+_)?hsh|_HHS_|OpaqueType<2)
-    | (?P<float32>(?<!optional)<float[,>]|sgemm(?!<)|scudnn|tf32|f32f32_|s1688gemm_\d
-      |nvjet_(sm\d+_)?sss|_SB?_|OpaqueType<4)
-    | (?P<float64>(?<!optional)<double[,>]|dgemm|f64f64|_DB?_)
-    | (?P<int64><long[,>]|OpaqueType<8)
-    | (?P<int32><int[,>])""",
+    r"""(?P<bfloat16>BFloat16|bfloat16|bf16|nvjet_(sm\d+_)?tst)
+    | (?P<float16>c10::Half|__half|half_t|fp?16|h(884|1688|16816)|nvjet_(sm\d+_)?hsh)
+    | (?P<float32>((?<!optional)<|lambda\()float[,>)]|sgemm(?!<)|scudnn|tf32|f32f32_|s1688gemm_\d|nvjet_(sm\d+_)?sss)
+    | (?P<float64>((?<!optional)<|lambda\()double[,>)]|dgemm|f64f64)
+    | (?P<int64>Functor\w*<long[,>])
+    | (?P<bits16>OpaqueType<2) | (?P<bits32>OpaqueType<4) | (?P<bits64>OpaqueType<8)""",
     re.VERBOSE,
 )
-_TF32 = re.compile(r"tf32|xf32|tensorop|s1688|nvjet|_S_MX_", re.I)
+_CASTS = re.compile(r"copy_kernel|WithCast")
+_TF32 = re.compile(r"tf32|xf32|tensorop|s1688|nvjet|_S_MX_|fmha_cutlass\w+_sm[89]", re.I)
 _FEWER_OPERATIONS = re.compile(r"winograd|fft|Sp3AsmConv|cf32", re.I)
 
 
 @lru_cache(maxsize=4096)
 def dtype_in_name(kernel: str) -> str | None:
     """The type of the data that a library's kernel works on. One that casts has two, so it has none."""
-    found = None if "copy_kernel" in kernel else _TYPE_IN_NAME.search(kernel)
+    found = None if _CASTS.search(kernel) else _TYPE_IN_NAME.search(kernel)
     return found.lastgroup if found else None
 
 
@@ -63,7 +63,7 @@ def _peak(device: Device, matrix: bool, dtype: str, kernel: str, fast: bool) -> 
 
 
 def with_roofs(runs: pd.DataFrame, device: Device) -> pd.DataFrame:
-    """`runs` has a row for each run of an operator: its family, longest kernel, time_us, dtype, flops and bytes."""
+    """`runs` has a row for each run of an operator: its family, main kernel, time_us, dtype, flops and bytes."""
     flops, size, time_us = (runs[column].to_numpy() for column in ("flops", "bytes", "time_us"))
     fp32 = max(peak_tflops(device, "vector", "fp32") or np.inf, peak_tflops(device, "matrix", "fp32") or 0)
     kinds = pd.DataFrame(

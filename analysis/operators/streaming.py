@@ -45,7 +45,7 @@ def elementwise(operands: int, result: str | None = None, mask: int | None = Non
     """The first arguments are broadcast, and a tensor after them is `out=`. It writes `more_bytes` an element too."""
 
     def count(args: Arguments) -> Cost:
-        args.tensor(1 if args[0] is not None and not args.optional(0) else 0)  # a number may come first, as in 2 ** x
+        require(args[0] is not None and len(args.inputs) >= operands)
         values = args.present(*(position for position in range(operands) if position != mask))
         read = values if mask is None else [*values, args.tensor(mask, "bool")]
         require(values)
@@ -104,7 +104,7 @@ def softmax(args: Arguments) -> Cost:
 
 def norm_backward(args: Arguments) -> Cost:
     """A mask at the end, if there is one, says whether the data's gradient is wanted."""
-    mask = args[len(args.inputs) - 1]
+    mask = args[-1]
     return passes(8, (0, 1), () if isinstance(mask, tuple) and mask[:1] == (False,) else (1,))(args)
 
 
@@ -176,9 +176,18 @@ def fused_update(operations: int, states: tuple[int, ...]) -> Count:
     return count
 
 
-def generated(args: Arguments) -> Cost:
-    """A kernel of Inductor's is given each buffer once, with its results last. The last is taken to be the only one."""
-    buffers = args.present(*range(len(args.inputs)))
-    require(buffers)
-    largest = max(buffers, key=elements)
-    return Cost(elements(largest), stored_bytes(*buffers[:-1]), stored_bytes(buffers[-1]), largest.dtype)
+def generated(ranges: int, slices: bool) -> Count:
+    """A kernel of Inductor's is given each buffer once, with the results last, and then the `ranges` of its loops.
+
+    Which buffers it both reads and writes is not recorded, so each counts once, and only the last as written.
+    """
+
+    def count(args: Arguments) -> Cost:
+        buffers = args.present(*range(len(args.inputs)))
+        require(buffers)
+        largest = max(buffers, key=elements)
+        if slices:  # of a buffer that is larger than its loops, it touches only a part
+            require(elements(largest) <= math.prod(args.integer(-1 - each) for each in range(ranges)))
+        return Cost(elements(largest), stored_bytes(*buffers[:-1]), stored_bytes(buffers[-1]), largest.dtype)
+
+    return count

@@ -10,17 +10,18 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from stallwise.analysis.intervals import Ints, Mask
-from stallwise.analysis.operators.arguments import Cost
+from stallwise.analysis.operators.arguments import ONLY_A_SIZE, Cost
 from stallwise.analysis.operators.formulas import cost_of, formula_of
 from stallwise.analysis.operators.generated import generated_family
 from stallwise.analysis.operators.kernels import family_of
-from stallwise.analysis.operators.passes import in_backward, in_optimizer
+from stallwise.analysis.operators.optimizer import in_optimizer
 from stallwise.analysis.operators.roofs import MATRIX_FAMILIES, dtype_in_name, with_roofs
+from stallwise.analysis.timeline.nesting import named, operator_of_ops, passes_of
 from stallwise.analysis.timeline.work import looked_up
 from stallwise.schemas.counters import Device
-from stallwise.schemas.timeline import NO_ROW, OperatorFamily, Timeline
+from stallwise.schemas.timeline import NO_ROW, Timeline
 
-_BY_KERNEL: dict[str, OperatorFamily] = {"elementwise": "elementwise", "reduction": "reduction", "layout": "layout"}
+_TOLD_BY_KERNEL = ("elementwise", "reduction", "layout")  # for an operator that the table lacks
 _SPARSE_KERNEL = re.compile(r"(cu|roc|hip)sparse|csrmm|csrmv|spmm", re.I)
 _SHARED = ["flops", "bytes", "written_bytes", "least_us"]
 
@@ -46,7 +47,7 @@ def _counted_at(timeline: Timeline, launchers: Ints, families: NDArray[np.object
     one that has a formula, if the one around it counts the same work for kernels of its own.
     """
     parents = timeline.operators["parent"].to_numpy()
-    is_whole = (families[:-1] == families[parents]) & np.isin(families[:-1], MATRIX_FAMILIES)
+    is_whole = (families[:-1] == families[parents]) & pd.Series(families[:-1]).isin(MATRIX_FAMILIES).to_numpy()
     parents = np.where(is_whole, parents, NO_ROW)
     rows, launchers = pd.factorize(launchers)
     found, tried = launchers.copy(), launchers.copy()
@@ -64,11 +65,10 @@ def _counted_at(timeline: Timeline, launchers: Ints, families: NDArray[np.object
 
 def _launchers(timeline: Timeline, is_generated: Mask) -> Ints:
     """The operator that launched each GPU operation. One that merely replays a graph or runs compiled code did not."""
-    ops, calls = timeline.gpu_ops, timeline.calls
-    origin = ops["origin"].to_numpy()
-    rows = looked_up(np.where(calls["kind"] == "graph_launch", NO_ROW, calls["operator"]), origin)
-    is_own = pd.notna(_each(timeline.operators["name"], generated_family))[rows]
-    return np.where(is_generated & ~is_own, NO_ROW, rows)
+    rows = operator_of_ops(timeline)
+    is_replayed = np.append(timeline.calls["kind"] == "graph_launch", False)[timeline.gpu_ops["origin"].to_numpy()]
+    is_own = np.append(named(timeline, generated_family), False)[rows]
+    return np.where(is_replayed | (is_generated & ~is_own), NO_ROW, rows)
 
 
 def _figures(timeline: Timeline, device: Device, counted: Ints, families: NDArray[np.object_]) -> pd.DataFrame:
@@ -78,15 +78,16 @@ def _figures(timeline: Timeline, device: Device, counted: Ints, families: NDArra
     time_us = (ops["end_ns"] - ops["start_ns"]).to_numpy()[rows].clip(1) / 1e3
     replay = np.where(ops["origin"] == ops["call"], NO_ROW, ops["correlation"])[rows]
     run = pd.factorize(pd.factorize(replay)[0] * len(timeline.operators) + counted[rows])[0]
-    order = np.lexsort((-time_us, run))
-    longest = rows[order[np.flatnonzero(np.diff(run[order], prepend=-1))]]
-    kernels = ops["name"].take(longest).fillna("")
-    costs = _costs(timeline, counted[longest], _each(kernels, dtype_in_name)[:-1].tolist())
+    # The main kernel is the longest, unless that only converts the layout for one that multiplies.
+    order = np.lexsort((-time_us, _each(ops["name"], family_of)[rows] != "product", run))
+    main = rows[order[np.flatnonzero(np.diff(run[order], prepend=-1))]]
+    kernels = ops["name"].take(main).fillna("")
+    costs = _costs(timeline, counted[main], _each(kernels, dtype_in_name)[:-1].tolist())
     is_sparse = _each(kernels, _SPARSE_KERNEL.search)[:-1].astype(bool)
     costs = [None if sparse else cost for cost, sparse in zip(costs, is_sparse.tolist(), strict=True)]
     runs = pd.DataFrame(
         {
-            "family": families[counted[longest]],
+            "family": families[counted[main]],
             "kernel": kernels.to_numpy(),
             "time_us": np.bincount(run, time_us),
             "dtype": pd.Series([cost and cost.dtype for cost in costs], dtype=object),
@@ -95,6 +96,7 @@ def _figures(timeline: Timeline, device: Device, counted: Ints, families: NDArra
             "written_bytes": np.array([cost and cost.written_bytes for cost in costs], float),
         }
     )
+    runs["dtype"] = runs["dtype"].mask(runs["dtype"].isin(ONLY_A_SIZE))
     figures = with_roofs(runs, device).take(run).set_index(rows)
     figures[_SHARED] = figures[_SHARED].mul(time_us / figures["time_us"], axis=0)
     return figures[[*_SHARED, "peak_tflops", "dtype", "precision"]].reindex(ops.index)
@@ -111,16 +113,16 @@ def _work(timeline: Timeline, device: Device) -> pd.DataFrame:
     with_host = ops["direction"].isin(["to_device", "to_host"]).to_numpy()
     figures = _figures(timeline, device, np.where(communicates | with_host, NO_ROW, operator), families)
 
-    guessed = pd.Series(by_kernel, dtype=object).map(_BY_KERNEL).where(operator != NO_ROW).fillna("other")
-    backward = in_backward(timeline)
+    backward = np.append(passes_of(timeline).backward, False)[operator_of_ops(timeline)]
     choices: list[tuple[Mask, Any]] = [
         (communicates, "communication"),
         (with_host, "other"),
         (in_optimizer(timeline, backward), "optimizer"),
         (pd.notna(own), own),
         (pd.notna(generated), generated),
+        ((operator != NO_ROW) & pd.Series(by_kernel).isin(_TOLD_BY_KERNEL).to_numpy(), by_kernel),
     ]
-    family = np.select([when for when, _ in choices], [then for _, then in choices], guessed.to_numpy())
+    family = np.select([when for when, _ in choices], [then for _, then in choices], "other")
     for column in ("dtype", "precision"):
         figures[column] = figures[column].astype(object).where(figures[column].notna(), None)
     return figures.assign(operator=operator, family=pd.Series(family, dtype=object), backward=backward)

@@ -7,7 +7,7 @@ import pytest
 from support.torch_traces import H100, call, event, frame, kernel, one_step, operator, write_trace
 
 from stallwise.backends.registry import read_capture
-from stallwise.schemas.timeline import StackFrame, Tensor
+from stallwise.schemas.timeline import Module, StackFrame, Tensor
 
 BACKWARD = "autograd::engine::evaluate_function: MmBackward0"
 
@@ -222,3 +222,51 @@ def test_a_full_buffer_loses_the_time_after_the_last_gpu_work(read):
     profile = read(one_step(), WARNING=["Exceeded max GPU buffer count (33 >= 33) - terminating tracing"])
     assert profile.timeline.lost[["start_ns", "end_ns"]].values.tolist() == [[60_000, 100_000]]
     assert len(profile.notes) == 1
+
+
+def test_reads_every_kind_of_input(read):
+    inputs = {
+        "Input Dims": [[2, 3], [], [[4], []], [], [], [], [], [], [5, 5], []],
+        "Input Strides": [[1, 2], [], [[1], []], [], [], [], [], [], [], []],
+        "Input type": [
+            "c10::Half",
+            "double",
+            "TensorList",
+            "TensorList",
+            *["Scalar", "ScalarList"] * 2,
+            "long int",
+            "",
+        ],
+        "Concrete Inputs": ["", "", "", "", "0.", "[True, False]", "-1", "[]", "", ""],
+    }
+    events = [*one_step(), operator("aten::x", 200, 1, inputs), operator("aten::y", 210, 1, inputs)]
+    *_, first, second = read(events).timeline.operators["inputs"]
+    assert first is second
+    assert first[:3] == (
+        Tensor((2, 3), "float16", (1, 2)),
+        Tensor((), "float64", ()),
+        (Tensor((4,), None, (1,)), Tensor((), None, ())),
+    )
+    assert repr(first[3:]) == repr((None, 0.0, (True, False), -1, (), Tensor((5, 5), "int64"), None))
+
+
+@pytest.mark.parametrize(
+    "inputs",
+    [
+        {"Input Dims": "[[2]]"},
+        {"Input Dims": [[2.5]]},
+        {"Input Dims": [[2, [3]]]},
+        {"Input Dims": [[2], [3]], "Input type": ["float"]},
+        {"Input Dims": [[2]], "Input type": [4]},
+    ],
+)
+def test_damaged_inputs_are_unknown(read, inputs):
+    assert read([*one_step(), operator("aten::x", 200, 1, inputs)]).timeline.operators["inputs"].iloc[-1] is None
+
+
+def test_operators_and_calls_have_the_modules_around_them(read):
+    modules = [frame("nn.Module: Block_2d_11", 2, 70), frame("nn.Module: Linear_3", 3, 60)]
+    timeline = read([*one_step(), *modules, operator("aten::add", 75, 1)]).timeline
+    path = (Module(None, "Block_2d"), Module(None, "Linear"))
+    assert timeline.operators["module"].tolist() == [path, path, None]
+    assert timeline.calls["module"].tolist() == [path]

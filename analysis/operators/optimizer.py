@@ -1,42 +1,25 @@
-"""Which GPU operations belong to a backward pass, and which to the optimiser."""
-
-import re
+"""Which GPU operations are the optimiser's."""
 
 import numpy as np
-import pandas as pd
 
 from stallwise.analysis.intervals import Ints, Mask
 from stallwise.analysis.timeline.activities import Activity, innermost_of_stacks
+from stallwise.analysis.timeline.nesting import operator_of_ops
 from stallwise.analysis.timeline.work import busy_of, chosen, looked_up, of_process
 from stallwise.schemas.timeline import NO_ROW, Timeline
 
-_BACKWARD_OPERATOR = re.compile(r"autograd::engine::|\w+Backward\d*$")
-_STEP_RANGE = re.compile(r"Optimizer\.step#")
-
-
-def _named(table: pd.DataFrame, pattern: re.Pattern[str]) -> Mask:
-    codes, names = pd.factorize(table["name"].to_numpy())
-    return np.array([*(bool(pattern.match(name)) for name in names), False])[codes]
+_STEP_RANGE = "Optimizer.step#"
 
 
 def _of_origins(timeline: Timeline, column: str) -> Ints:
     return looked_up(timeline.calls[column].to_numpy(), timeline.gpu_ops["origin"].to_numpy())
 
 
-def in_backward(timeline: Timeline) -> Mask:
-    """For each GPU operation. Forward work that is computed again there counts too."""
-    inside = np.append(_named(timeline.operators, _BACKWARD_OPERATOR), False)
-    above = np.append(timeline.operators["parent"].to_numpy(), NO_ROW)
-    while (above != NO_ROW).any():  # each round looks twice as far up
-        inside, above = inside | inside[above], above[above]
-    return np.asarray(inside[_of_origins(timeline, "operator")])
-
-
 def _in_step_range(timeline: Timeline, backward: Mask) -> Mask:
     """Where a closure runs the passes inside the range, only what follows them is the optimiser's."""
     found = np.zeros(len(backward), bool)
     launch_ns, processes = _of_origins(timeline, "start_ns"), timeline.gpu_ops["process"].to_numpy()
-    ranges = chosen(timeline.ranges, _named(timeline.ranges, _STEP_RANGE))
+    ranges = chosen(timeline.ranges, timeline.ranges["name"].str.startswith(_STEP_RANGE, na=False))
     for process in ranges["process"].unique().tolist():
         own, steps = (processes == process) & (launch_ns != NO_ROW), of_process(ranges, process)
         times = np.sort(np.append(launch_ns[own & backward], np.iinfo(np.int64).min))
@@ -48,7 +31,7 @@ def _in_step_range(timeline: Timeline, backward: Mask) -> Mask:
 def in_optimizer(timeline: Timeline, backward: Mask) -> Mask:
     """For each GPU operation. The innermost frame decides, since an optimiser and a pass can each call the other."""
     stacks = _of_origins(timeline, "stack")
-    of_operators = looked_up(timeline.operators["stack"].to_numpy(), _of_origins(timeline, "operator"))
+    of_operators = looked_up(timeline.operators["stack"].to_numpy(), operator_of_ops(timeline))
     among = Activity.OPTIMIZER | Activity.CLOSURE | Activity.MODULE | Activity.BACKWARD
     told = innermost_of_stacks(timeline, np.where(stacks == NO_ROW, of_operators, stacks), among)
     by_range = _in_step_range(timeline, backward) & ~backward
