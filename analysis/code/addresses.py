@@ -12,7 +12,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from stallwise.analysis.code.cfg import loops, per_code
+from stallwise.analysis.caching import once_each
+from stallwise.analysis.code.cfg import loops
 from stallwise.analysis.code.cost import column
 from stallwise.schemas.isa import BLOCK_INDICES, UNKNOWN_INDEX, Formula, Op, Sum
 from stallwise.schemas.profile import Disassembly
@@ -101,7 +102,7 @@ def _steering(code: Disassembly, row: int, registers: _Registers) -> frozenset[s
     return registers.axes_of(op) if op.kind in ("branch", "exit") and taken_by_some else frozenset()
 
 
-@per_code
+@once_each
 def _first_trips(code: Disassembly) -> tuple[_Trip, dict[int, _Value]]:
     """Every loop's first trip, and the addresses in the second of the innermost ones."""
     first, second = _Trip({}, {}), dict[int, _Value]()

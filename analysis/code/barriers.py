@@ -2,7 +2,8 @@
 
 import heapq
 
-from stallwise.analysis.code.cfg import flow, loops, per_code
+from stallwise.analysis.caching import once_each
+from stallwise.analysis.code.cfg import flow, loops
 from stallwise.schemas.profile import Disassembly
 
 MAX_BLOCKS = 256  # searched back from one barrier
@@ -34,7 +35,7 @@ def straggler_weights(code: Disassembly, barrier: int) -> dict[int, float]:
     return weights
 
 
-@per_code
+@once_each
 def _loop_nests(code: Disassembly) -> list[list[tuple[range, float]]]:
     """For each block, the loops around it from the outermost in, with how often each can have been entered."""
     graph = flow(code)

@@ -7,8 +7,9 @@ from functools import cache
 
 import numpy as np
 
+from stallwise.analysis.caching import once_each
 from stallwise.analysis.code.barriers import straggler_weights
-from stallwise.analysis.code.cfg import flow, per_code
+from stallwise.analysis.code.cfg import flow
 from stallwise.analysis.code.cost import Floats, column, cost
 from stallwise.analysis.code.producers import InFlight, counted_producers, nearest
 from stallwise.analysis.code.stall_time import result_kind, stall_time
@@ -29,7 +30,7 @@ class Blame:
     by_kind: dict[StallKind, Floats]  # the part of `blamed` that was each kind of stall; every kind is there
 
 
-@per_code
+@once_each
 def blame(code: Disassembly) -> Blame:
     """An instruction keeps its issue time and its own stalls, and any wait whose cause is not found."""
     ledger = _Ledger(code)

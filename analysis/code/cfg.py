@@ -3,29 +3,15 @@
 import heapq
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from functools import wraps
 from itertools import pairwise
 from typing import TypeVar
-from weakref import WeakKeyDictionary
 
+from stallwise.analysis.caching import once_each
 from stallwise.analysis.code.cost import collected, column
 from stallwise.schemas.isa import Op
 from stallwise.schemas.profile import Disassembly
 
 T = TypeVar("T")
-
-
-def per_code(compute: Callable[[Disassembly], T]) -> Callable[[Disassembly], T]:
-    """Compute once for each Disassembly, and keep the result as long as it lives."""
-    results: WeakKeyDictionary[Disassembly, T] = WeakKeyDictionary()
-
-    @wraps(compute)
-    def cached(code: Disassembly) -> T:
-        if code not in results:
-            results[code] = compute(code)
-        return results[code]
-
-    return cached
 
 
 @dataclass(frozen=True)
@@ -63,20 +49,20 @@ class Flow:
         return entries
 
 
-@per_code
+@once_each
 def targets(code: Disassembly) -> dict[int, int]:
     """For each branch or call within this code, the row that it goes to."""
     rows = {address: row for row, address in enumerate(code.instructions["address"])}
     return {row: rows[op.target] for row, op in enumerate(code.ops) if op.target is not None and op.target in rows}
 
 
-@per_code
+@once_each
 def basic_blocks(code: Disassembly) -> list[range]:
     """Runs of rows that are entered at the top and left at the bottom. Sampled rows alone each stand apart."""
     return _split(len(code.ops), _leaders(code))
 
 
-@per_code
+@once_each
 def loops(code: Disassembly) -> list[range]:
     """The rows from each loop's top to its last backward branch, an outer loop before those inside it."""
     if not code.complete:
@@ -92,7 +78,7 @@ def loops(code: Disassembly) -> list[range]:
     return [range(top, end) for top, end in sorted(ends.items())]
 
 
-@per_code
+@once_each
 def flow(code: Disassembly) -> Flow:
     after_barriers = {row + 1 for row, op in enumerate(code.ops) if op.kind == "barrier"}
     blocks = _split(len(code.ops), _leaders(code) | after_barriers)

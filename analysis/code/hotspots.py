@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from stallwise.analysis.caching import once_each
 from stallwise.analysis.code.blame import blame
-from stallwise.analysis.code.cfg import basic_blocks, per_code
+from stallwise.analysis.code.cfg import basic_blocks
 from stallwise.analysis.code.cost import collected, cost, gross_cost, is_drain
 from stallwise.analysis.code.sites import Site, sites
 from stallwise.analysis.code.source import brief_location, file_of, location, source_text
@@ -41,7 +42,7 @@ class _Columns:
     counts: dict[str, list[float]]  # only those that were collected
 
 
-@per_code
+@once_each
 def _columns(code: Disassembly) -> _Columns:
     table = code.instructions
     counts = {name: table[name].fillna(0).tolist() for name in _COUNTS if collected(code, name)}
@@ -222,7 +223,7 @@ class Hotspots:
         return [[At(code, row)] for code, _ in self._codes for row in range(len(code.instructions))]
 
 
-@per_code
+@once_each
 def _block_starts(code: Disassembly) -> list[int]:
     return [block.start for block in basic_blocks(code) for _ in block]
 

@@ -8,7 +8,8 @@ from collections.abc import Iterator
 from itertools import zip_longest
 from operator import or_
 
-from stallwise.analysis.code.cfg import Flow, flow, per_code
+from stallwise.analysis.caching import once_each
+from stallwise.analysis.code.cfg import Flow, flow
 from stallwise.schemas.isa import Op
 from stallwise.schemas.profile import Disassembly
 
@@ -65,7 +66,7 @@ class InFlight:
         return ~finished, started
 
 
-@per_code
+@once_each
 def counted_producers(code: Disassembly) -> dict[int, list[int]]:
     """For each wait on a counter, the instructions that must complete before it ends."""
     ops = code.ops

@@ -6,7 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
-from stallwise.analysis.code.cfg import flow, per_code, targets
+from stallwise.analysis.caching import once_each
+from stallwise.analysis.code.cfg import flow, targets
 from stallwise.analysis.ownership import Owner, file_owner
 from stallwise.schemas.isa import Op
 from stallwise.schemas.profile import Disassembly, Frame
@@ -22,7 +23,7 @@ class Site:
     inferred: bool
 
 
-@per_code
+@once_each
 def sites(code: Disassembly) -> list[Site | None]:
     """By row; None without line information. A kernel that is all library code keeps the library's lines."""
     chains: list[tuple[Frame, ...]] = list(code.instructions["frames"])

@@ -4,7 +4,7 @@ from typing import get_args
 
 import numpy as np
 
-from stallwise.analysis.code.cfg import per_code
+from stallwise.analysis.caching import once_each
 from stallwise.analysis.code.cost import Floats, collected, column, cost, is_drain
 from stallwise.analysis.code.producers import counted_producers
 from stallwise.schemas.counters import StallKind
@@ -14,7 +14,7 @@ from stallwise.schemas.profile import Disassembly
 STALL_KINDS: tuple[StallKind, ...] = get_args(StallKind)
 
 
-@per_code
+@once_each
 def stall_time(code: Disassembly) -> dict[StallKind, Floats]:
     """Every kind is there. What is left of a row's cost is issue time, or of a kind that the capture cannot tell."""
     if code.stalls is None or collected(code, "latency_cycles"):
@@ -27,7 +27,7 @@ def stall_time(code: Disassembly) -> dict[StallKind, Floats]:
     return kinds
 
 
-@per_code
+@once_each
 def plain_kinds(code: Disassembly) -> dict[StallKind, StallKind]:
     """What to call each kind. Special functions and index reads stall as shared memory does, in kernels with none."""
     names = {kind: kind for kind in STALL_KINDS}

@@ -1,6 +1,6 @@
 """The causes in the work that a program gives the GPU, with their advice."""
 
-from stallwise.analysis.findings.cause import Cause
+from stallwise.analysis.findings.cause import Advice, Cause
 
 _AUTOCAST = 'run the forward pass and the loss under torch.autocast("cuda", dtype=torch.bfloat16)'
 _TF32 = 'Call torch.set_float32_matmul_precision("high") for TF32 (convolutions: torch.backends.cudnn.allow_tf32)'
@@ -9,6 +9,13 @@ _CHANNELS_LAST = (
     "(torch.channels_last_3d for volumes)."
 )
 _SDPA = "F.scaled_dot_product_attention(q, k, v)"
+_HALF: Advice = {
+    "torch": "Run the forward pass in 16 bits, under torch.autocast: bfloat16 if this GPU has it, or else "
+    "float16 with a GradScaler.",
+    "trainer": "Pass bf16=True to TrainingArguments if this GPU has bfloat16, or else fp16=True.",
+    "lightning": 'Pass precision="bf16-mixed" to the Trainer if this GPU has bfloat16, or else "16-mixed".',
+    "native": "Pass the library 16-bit inputs, and accumulate in fp32.",
+}
 
 WORK_CAUSES = (
     Cause(
@@ -135,13 +142,7 @@ WORK_CAUSES = (
             "16-bit inputs.",
         },
         cases={
-            "half": {
-                "torch": "Run the forward pass in 16 bits, under torch.autocast: bfloat16 if this GPU has it, or else "
-                "float16 with a GradScaler.",
-                "trainer": "Pass bf16=True to TrainingArguments if this GPU has bfloat16, or else fp16=True.",
-                "lightning": 'Pass precision="bf16-mixed" to the Trainer if this GPU has bfloat16, or else "16-mixed".',
-                "native": "Pass the library 16-bit inputs, and accumulate in fp32.",
-            },
+            "half": _HALF,
         },
         costs_precision=True,
         caution="Inputs then keep about three decimal digits, so check the result.",
@@ -158,6 +159,7 @@ WORK_CAUSES = (
             "native": "Pass the library 16-bit inputs, and accumulate in fp32.",
         },
         cases={
+            "half": _HALF,
             "in_part": {
                 "torch": "Other work already runs in 16 bits. Give this call bfloat16 or float16 inputs too: bring it "
                 "under torch.autocast, or convert its tensors.",

@@ -6,13 +6,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from stallwise.analysis.caching import once_each
 from stallwise.analysis.findings.calibration import fit, hardware, threshold
 from stallwise.analysis.roofline.peaks import peak_tflops
-from stallwise.analysis.timeline.findings.gpu_work import (
-    in_role,
-    operators_around,
-    sizeable,
-)
+from stallwise.analysis.timeline.findings.gpu_work import in_role, of_width, operators_around, share_of, sizeable
 from stallwise.analysis.timeline.findings.replay import Mask, Replay, Rows, Times
 from stallwise.analysis.timeline.findings.step import TypicalStep
 from stallwise.schemas.timeline import Tensor
@@ -48,6 +45,7 @@ def _tiled_share(step: TypicalStep, first: int, softmax: int) -> float | None:
     return math.prod(math.ceil(size / fit.ATTENTION_TILE) * fit.ATTENTION_TILE / size for size in (queries, keys))
 
 
+@once_each
 def unfused_attention(step: TypicalStep) -> Unfused:
     """A product, a softmax and a product, with only elementwise work between. Backward there are two on each side."""
     count = len(step.ops)
@@ -82,6 +80,12 @@ def unfused_attention(step: TypicalStep) -> Unfused:
         run[first:end], forward[first:end], on_math[first:end] = number, not is_backward, is_math
         flops[first:end] = done[sides].sum() * tiled * (hardware.RECOMPUTED_ATTENTION if is_backward else 1)
     return Unfused(run, forward, on_math, flops)
+
+
+def has_narrow_inputs(step: TypicalStep, ops: Mask) -> bool:
+    """Whether this attention is given 16 bits. The math back end widens them, so the other products tell as well."""
+    narrow, others = of_width(step, "narrow"), step.of_family("product") & ~ops
+    return bool((narrow & ops).any() or share_of(step, narrow) > threshold.MOST * share_of(step, others))
 
 
 def with_fused_attention(step: TypicalStep, replay: Replay, found: Unfused, ops: Mask, narrow: bool) -> Replay:

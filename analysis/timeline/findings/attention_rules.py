@@ -4,16 +4,19 @@ import re
 
 import numpy as np
 
-from stallwise.analysis.findings.calibration import fit, hardware, threshold
+from stallwise.analysis.findings.calibration import fit, hardware
 from stallwise.analysis.roofline.peaks import peak_tflops
-from stallwise.analysis.timeline.findings.attention import Unfused, unfused_attention, with_fused_attention
+from stallwise.analysis.timeline.findings.attention import (
+    Unfused,
+    has_narrow_inputs,
+    unfused_attention,
+    with_fused_attention,
+)
 from stallwise.analysis.timeline.findings.gpu_work import (
     duration_of,
     in_role,
     longest,
-    of_width,
     operators_around,
-    share_of,
     sizeable,
     sped_up,
     time_evidence,
@@ -32,15 +35,8 @@ _EFFICIENT_IN_16_BITS = re.compile(r"fmha_cutlass[FB]_b?f16")
 _KEYWORDS = ["FlashAttention", "scaled_dot_product_attention"]
 
 
-def _is_narrow(step: TypicalStep, ops: Mask) -> bool:
-    """Whether attention's inputs have 16 bits. The math back end widens them, so other products tell as well."""
-    products = step.of_family("product")
-    narrow = of_width(step, "narrow")
-    return bool((narrow & ops).any() or share_of(step, narrow) > threshold.MOST * share_of(step, products & ~ops))
-
-
 def _fused(step: TypicalStep, found: Unfused, ops: Mask) -> Replay:
-    return with_fused_attention(step, step.replay, found, ops, _is_narrow(step, ops))
+    return with_fused_attention(step, step.replay, found, ops, has_narrow_inputs(step, ops))
 
 
 def written_out_attention(step: TypicalStep) -> Candidate | None:

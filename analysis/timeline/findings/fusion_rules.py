@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
+from stallwise.analysis.caching import once_each
 from stallwise.analysis.findings.calibration import fit, threshold
 from stallwise.analysis.timeline.findings.attention import unfused_attention
 from stallwise.analysis.timeline.findings.gpu_work import (
@@ -34,6 +35,7 @@ class Chains:
         return np.asarray(np.bincount(self.number, values * self.members)[self.number], float)
 
 
+@once_each
 def chains_of(step: TypicalStep) -> Chains:
     replay = step.replay
     maths = step.of_family("elementwise", "reduction")
@@ -87,7 +89,7 @@ def unfused_kernels(step: TypicalStep) -> Candidate | None:
     )
     gathers, scatters = (chains.total(in_role(step, role) & sizeable(step)) > 0 for role in ("gather", "scatter"))
     case, during = None, members
-    if step.is_compiled:
+    if share_of(step, step.compiled) > threshold.TRACE:
         case = "compiled"
     elif saved[gathers & scatters].sum() > threshold.MOST * saved.sum():
         case = "scatter"

@@ -1,7 +1,10 @@
 """What the rules about the GPU's work share."""
 
+import re
+
 import numpy as np
 
+from stallwise.analysis.caching import once_each
 from stallwise.analysis.findings.calibration import fit, hardware, threshold
 from stallwise.analysis.operators.roofs import MATRIX_FAMILIES
 from stallwise.analysis.roofline.peaks import peak_gbps
@@ -12,6 +15,8 @@ from stallwise.analysis.timeline.findings.step import TypicalStep
 from stallwise.schemas.findings import Evidence
 from stallwise.schemas.timeline import NO_ROW, Input, Tensor
 from stallwise.schemas.units import format_duration
+
+_CONV1D = re.compile(r"conv(_transpose)?1d$")
 
 
 def in_role(step: TypicalStep, *roles: Role) -> Mask:
@@ -86,9 +91,13 @@ def longest(step: TypicalStep, ops: Mask) -> int:
     return int(np.argmax(np.where(ops, step.replay.duration, -1)))
 
 
+@once_each
 def library_conversions(step: TypicalStep) -> Mask:
     """The conversions to and from NHWC that another memory format would save. XLA chooses layouts by itself."""
     conversions = in_role(step, "conversion") & (step.framework in ("torch", "native"))
+    # Without shapes only the forward pass shows a Conv1d, and that is a third of its work.
+    flat = step.in_operator(_CONV1D, step.ops["operator"].where(conversions, NO_ROW))
+    conversions &= ~flat & (time_of(step, flat) < threshold.NOTABLE * time_of(step, conversions))
     for op in np.flatnonzero(conversions & (step.ops["operator"] != NO_ROW)).tolist():
         # PyTorch gives a Conv1d's tensors a fourth dimension only on their way to the library.
         images = [inputs[0] for name, inputs in operators_around(step, op) if "conv" in name and inputs]

@@ -7,7 +7,7 @@ import numpy as np
 from stallwise.analysis.findings.calibration import fit, hardware, threshold
 from stallwise.analysis.operators.kernels import is_double
 from stallwise.analysis.roofline.peaks import peak_tflops
-from stallwise.analysis.timeline.findings.attention import unfused_attention, with_fused_attention
+from stallwise.analysis.timeline.findings.attention import has_narrow_inputs, unfused_attention, with_fused_attention
 from stallwise.analysis.timeline.findings.gpu_work import (
     duration_of,
     in_attention_kernel,
@@ -20,6 +20,7 @@ from stallwise.analysis.timeline.findings.gpu_work import (
     time_evidence,
 )
 from stallwise.analysis.timeline.findings.replay import Mask, Replay
+from stallwise.analysis.timeline.findings.roles import Width
 from stallwise.analysis.timeline.findings.rule import Candidate
 from stallwise.analysis.timeline.findings.step import TypicalStep
 from stallwise.schemas.counters import DataType, Device
@@ -35,6 +36,12 @@ def _narrowing_gain(device: Device) -> float:
     """Of a product that already runs on the matrix units."""
     wide = peak_tflops(device, "matrix", device.traits.fp32_matrix_dtype)
     return max(ratio(peak_tflops(device, "matrix", "fp16"), wide, fit.MATRIX_EFFICIENCY) or 0, fit.LEAST_NARROWING_GAIN)
+
+
+def _narrowable(step: TypicalStep, width: Width) -> Mask:
+    """Attention's math back end computes in 32 bits whatever it is given, so it may be narrow already."""
+    on_math = unfused_attention(step).on_math
+    return of_width(step, width) & sizeable(step) & ~(on_math & has_narrow_inputs(step, on_math))
 
 
 def _in_16_bits(step: TypicalStep) -> Replay:
@@ -56,7 +63,7 @@ def _in_16_bits(step: TypicalStep) -> Replay:
     durations = np.fmax(sped_up(step, gains), streaming_us(step) * products * fit.NARROWER_SHARE)
     fixed = replay.with_durations(vector | matrix | streams, durations)
     found = unfused_attention(step)
-    if found.on_math.any():
+    if found.on_math.any() and not has_narrow_inputs(step, found.on_math):
         fixed = with_fused_attention(step, fixed, found, found.on_math, narrow=True)
     if step.framework != "torch" or step.is_compiled:
         return fixed
@@ -74,7 +81,7 @@ def _in_16_bits(step: TypicalStep) -> Replay:
 
 def matrix_units_idle(step: TypicalStep) -> Candidate | None:
     replay, device = step.replay, step.device
-    products = of_width(step, "vector_fp32") & sizeable(step)
+    products = _narrowable(step, "vector_fp32")
     if not products.any():
         return None
     narrow, case, besides = _in_16_bits(step), None, ""
@@ -102,20 +109,25 @@ def matrix_units_idle(step: TypicalStep) -> Candidate | None:
 
 
 def wide_precision(step: TypicalStep) -> Candidate | None:
-    wide = of_width(step, "matrix_fp32") & sizeable(step)
+    wide = _narrowable(step, "matrix_fp32")
     if share_of(step, wide) < threshold.NOTABLE:
         return None
-    attention, vector = wide & in_attention_kernel(step), of_width(step, "vector_fp32") & sizeable(step)
+    attention, vector = wide & in_attention_kernel(step), _narrowable(step, "vector_fp32")
     mechanism = step.device.traits.say(
         f"Work on the $tensor_cores takes {duration_of(step, wide)} of a step in 32 bits. In 16 bits they are at least "
         "twice as fast, and half the bytes move."
     )
     if attention.any():
         mechanism += f" Of that, {duration_of(step, attention)} is attention, whose flash kernels need 16 bits."
+    case = None
+    if share_of(step, of_width(step, "narrow")) > threshold.SLIGHT:
+        case = "in_part"
+    elif peak_tflops(step.device, "matrix", "fp16") and not peak_tflops(step.device, "matrix", "bf16"):
+        case = "half"
     place = step.place_of(step.ops["stack"], step.replay.duration * wide)
     return Candidate(
         cause="wide_precision",
-        case="in_part" if share_of(step, of_width(step, "narrow")) > threshold.SLIGHT else None,
+        case=case,
         fixed=_in_16_bits(step),
         place=place,
         during=step.running(wide | vector),

@@ -210,8 +210,8 @@ class TypicalStep:
         table, rows = self.scope.timeline.operators, np.asarray(operators)
         names, found = table["name"].to_numpy(), np.zeros(len(rows), bool)
         while (rows != NO_ROW).any():
-            known = np.unique(rows[rows != NO_ROW]).tolist()
-            found |= np.isin(rows, [row for row in known if pattern.search(names[row])])
+            codes, distinct = pd.factorize(np.where(rows == NO_ROW, "", names[rows]))
+            found |= np.array([bool(name and pattern.search(name)) for name in distinct])[codes]
             rows = looked_up(table["parent"].to_numpy(), rows)
         return found
 
@@ -219,8 +219,13 @@ class TypicalStep:
         return self.ops["family"].isin(families).to_numpy(copy=True)
 
     def named(self, test: Callable[[str], bool]) -> Mask:
-        names = self.ops["name"]
-        return names.isin([name for name in names.dropna().unique() if test(name)]).to_numpy(copy=True)
+        codes, names = self._names
+        return np.array([*map(test, names), False])[codes]
+
+    @cached_property
+    def _names(self) -> tuple[Rows, list[str]]:
+        codes, names = pd.factorize(self.ops["name"].to_numpy())
+        return codes, list(names)
 
     def calls_of_kind(self, kind: CallKind) -> Mask:
         return (self.calls["kind"] == kind).to_numpy(copy=True)

@@ -119,6 +119,11 @@ def test_autocast_is_not_advised_where_the_host_would_take_its_gain():
     assert findings_of(step, launch_us=18) == []
 
 
+def test_a_gpu_without_bfloat16_is_told_of_float16():
+    (only,) = findings_of(running(EFFICIENT.format("f32"), 900), device=Device(vendor="nvidia", name="Tesla T4"))
+    assert "GradScaler" in only.fix
+
+
 def test_a_program_that_is_narrow_in_part_is_told_about_the_rest():
     (only,) = findings_of(running(BF16, 1000, TF32, 1000))
     assert "already runs in 16 bits" in only.fix
@@ -166,6 +171,15 @@ def test_channels_last_needs_an_image_that_is_not_yet_in_it(image, found):
             running(TO_NHWC, 500, CONVOLUTION, 500)(program)
 
     assert bool(findings_of(step)) == found
+
+
+def test_a_conv1d_has_no_channels_last():
+    def step(program):
+        program.launch(TO_NHWC, 300, "conv1d")
+        program.launch(TO_NHWC, 600, "convolution_backward")
+        program.kernel(CONVOLUTION, 500)
+
+    assert findings_of(step) == []
 
 
 @pytest.mark.parametrize(
@@ -291,6 +305,14 @@ def test_the_math_back_end_comes_with_its_reason(query, key, mask, words):
 
     (only,) = findings_of(step)
     assert only.cause == "slow_operator" and words in only.fix
+
+
+def test_the_math_back_ends_own_widening_is_not_the_programs():
+    def step(program):
+        for _ in range(2):
+            running(BF16, 300, SGEMM, 300, SOFTMAX, 100, IS_MASKED, 50, SGEMM, 300)(program)
+
+    assert [each.cause for each in findings_of(step)] == ["slow_operator"]
 
 
 @pytest.mark.parametrize(("head", "found"), [(64, True), (512, False)])
