@@ -6,7 +6,8 @@ from pathlib import PurePosixPath
 from stallwise.analysis.overview import Overview
 from stallwise.reports.gain_text import gain_range
 from stallwise.reports.kernel_sections import KernelSections
-from stallwise.reports.markdown import bullets, code, duration, prose, table
+from stallwise.reports.markdown import bullets, code, duration, location, prose, table
+from stallwise.reports.operator_sections import OperatorSections
 from stallwise.schemas.findings import ROOF_CAUSES, UNEXPLAINED, Evidence, Finding
 from stallwise.schemas.plain_text import harmless
 from stallwise.schemas.program import CallSite, PhaseTime
@@ -20,10 +21,6 @@ _WALL_TIME = {
     "communication_pct": "The GPU only communicates, or waits for a peer",
     "host_pct": "The GPU is idle, waiting for the host",
 }
-
-
-def _location(file: str | None, line: int | None) -> str:
-    return f" at {code(file if line is None else f'{file}:{line}')}" if file else ""
 
 
 def _quote(evidence: Evidence) -> str:
@@ -43,15 +40,21 @@ def _gain(finding: Finding) -> str:
     return said + (" The fix costs precision." if finding.costs_precision else "")
 
 
+def _beneath(place: Finding | CallSite) -> str:
+    inside = [code(each) for each in (place.module, place.library_line) if each]
+    return f", in {' at '.join(inside)}" if inside else ""
+
+
 def _advice(finding: Finding, kernel: str, library: bool) -> str:
     owner = [f"kernel {code(kernel)}"] if finding.level == "kernel" else []
     if finding.function and finding.function != "<module>" and (library or not owner):  # the line is in it
         owner.append(code(finding.function))
-    where = ", launched by ".join(owner) + _location(finding.file, finding.line_number)
+    where = ", launched by ".join(owner) + location(finding.file, finding.line_number)
     where = where.removeprefix(" at ") or "the capture names no line"
     where += " (the line is inferred)" if finding.line_inferred else ""
     parts = {
         "Where": where + (f": {code(finding.source_text)}" if finding.source_text else "."),
+        "Beneath that": _beneath(finding).removeprefix(", in "),
         f"Why (the cause is {finding.basis})": prose(finding.mechanism),
         "Fix": prose(finding.fix),
         "Gain": "" if finding.cause in ROOF_CAUSES else _gain(finding),
@@ -61,7 +64,8 @@ def _advice(finding: Finding, kernel: str, library: bool) -> str:
 
 
 def _call_site_row(site: CallSite) -> tuple[str, ...]:
-    place = code(site.function) + _location(site.file, site.line_number) if site.function else "no call stack"
+    place = code(site.function) + location(site.file, site.line_number) if site.function else "no call stack"
+    place += _beneath(site)
     named = {site.operator: site.operator_pct} if site.operator else {}
     shares = {**named, **(site.other_operators_pct or {})}
     operators = ", ".join(code(name) + (f" {share}%" if share else "") for name, share in shares.items())
@@ -82,6 +86,7 @@ class Report:
     kernel: KernelSections | None  # None for a timeline without kernels
     about_program: str  # empty where the answer says it
     call_sites: list[CallSite]
+    operators: OperatorSections | None  # None where none are known
     caveats: list[str]
 
     def markdown(self, level: int = 1, folder: str = ".") -> str:
@@ -89,7 +94,7 @@ class Report:
         place, kernel = PurePosixPath(folder), self.kernel
         program = {"Program": self._program(place)}
         evidence = [
-            f"{code(each.cause)}{_location(each.file, each.line_number)}: {'; '.join(map(_quote, each.evidence))}"
+            f"{code(each.cause)}{location(each.file, each.line_number)}: {'; '.join(map(_quote, each.evidence))}"
             for each in self.overview.findings
         ]
         rest = {"Bottleneck Evidence": [bullets(evidence)]}
@@ -140,6 +145,7 @@ class Report:
             heads = ("Call", "What it runs", "GPU time", "Of that, backward", "GPU idle", "Launches")
             over = f", summed over {time.steps:,} steps" if (time.steps or 0) > 1 else ""
             blocks += [f"These calls cost most{over}.", table(heads, sites)]
+        blocks += self.operators.blocks(MAX_ROWS) if self.operators else []
         phase_heads = ("Phase", "Share (%)", "Time", "Steps", "Median step", "Bound by", "GPU busy (%)")
         phases = table(phase_heads, list(map(_phase_row, time.phases)))
         return [*blocks, "The whole recording falls into these phases.", phases]

@@ -39,6 +39,10 @@ def duration(microseconds: float | None) -> str:
     return "" if microseconds is None else format_duration(microseconds)
 
 
+def location(file: str | None, line: int | None) -> str:
+    return f" at {code(file if line is None else f'{file}:{line}')}" if file else ""
+
+
 def bullets(items: Iterable[str]) -> str:
     return "\n".join(f"- {item}" for item in items)
 

@@ -6,7 +6,7 @@ from pydantic import Field
 
 from stallwise.schemas.hotspots import Hotspot
 from stallwise.schemas.kernels import KernelShare
-from stallwise.schemas.program import Bound, CallSite, ProgramTime
+from stallwise.schemas.program import Arithmetic, Bound, CallSite, FamilyTime, ModuleTime, OperatorTime, ProgramTime
 from stallwise.schemas.reply import Page, PlottedReply, Reply, Row, omit_if_empty
 from stallwise.schemas.roofline import Bottleneck, Limiter, Metrics
 
@@ -116,13 +116,19 @@ class ProgramBound(Row):
     """The same of the mean step, with the slow ones in it. Gains go by this."""
 
 
-class TimelineReply(ProgramTime, PlottedReply):
+class TimelineReply(Arithmetic, ProgramTime, PlottedReply):
+    families: list[FamilyTime] | None = omit_if_empty()
+    """GPU time by the kind of operator, where operators are known."""
     findings: list[Finding] = []
     """The causes, the most valuable first."""
     call_sites: list[CallSite] = []
     """The user's calls, those with most GPU and idle time first."""
+    operators: list[OperatorTime] | None = omit_if_empty()
+    """With `group_by="operator"`: those that lose most time first. One without a formula goes by all of its time."""
+    modules: list[ModuleTime] | None = omit_if_empty()
+    """With `group_by="module"`: those with most GPU and idle time first."""
     page: Page | None = None
-    """The part of the call sites that is shown."""
+    """The part of the call sites, the operators or the modules that is shown."""
     not_assessed: list[str] = []
     """What the capture cannot tell, and what would."""
 

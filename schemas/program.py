@@ -6,6 +6,10 @@ from stallwise.schemas.reply import Row, omit_if_empty
 
 Bound = Literal["host", "transfer", "communication", "gpu"]
 PhaseKind = Literal["steps", "once", "waiting"]
+OperatorFamily = Literal[
+    "product", "convolution", "attention", "normalization", "elementwise", "reduction", "layout", "indexing",
+    "optimizer", "communication", "other",
+]  # fmt: skip
 
 
 class WallTime(Row):
@@ -62,6 +66,88 @@ class CallSite(Row):
     """Time for which the GPU waited while the host was in it; without a stack, also just before it."""
     launches: int
     """Kernels that it launched."""
+
+
+class FamilyTime(Row):
+    family: OperatorFamily
+    """The kind of work. Backward work has its forward work's."""
+    gpu_us: float
+    """GPU time, over all steps in scope."""
+    flops: int | None
+    """Operations, by formulas for the operators' shapes. Null without a formula."""
+    bytes: int | None
+    """Bytes that the operators must read and write."""
+    roofline_pct: float | None
+    """The least time at the roof, as a share of the time taken."""
+    no_formula_pct: int | None = omit_if_empty()
+    """The share of its time that the counts leave out."""
+
+
+class OperatorTime(Row):
+    """An operator with its shapes."""
+
+    operator: str
+    """Its name. Compiled code, and work without an operator, has its kernel's."""
+    family: OperatorFamily
+    """The kind of work."""
+    shapes: list[list[int | None]] | None
+    """Of its first four tensors. A size is null if it changes from step to step."""
+    dtype: str | None
+    """The type of its operands."""
+    calls: int
+    """How often it ran, over all steps in scope."""
+    gpu_us: float
+    """The GPU time of all those calls."""
+    flops: int | None
+    """Their operations. Null without a formula."""
+    bytes: int | None
+    """The bytes that they must read and write."""
+    roofline_pct: float | None
+    """Their least time at the roof, as a share of their time."""
+    lost_us: float | None
+    """Its time less its least time at the roof."""
+    file: str | None
+    """The file of the user's call that holds most of its time."""
+    line_number: int | None
+    """The line of that call."""
+    function: str | None = omit_if_empty()
+    """Its function, where the capture has no lines."""
+    library_line: str | None = omit_if_empty()
+    """The library's line beneath that call, if there is one."""
+    module: str | None = omit_if_empty()
+    """The path or the class of the module that holds nearly all of its time."""
+
+
+class ModuleTime(Row):
+    """A module's own time, without that of the modules that it calls."""
+
+    module: str
+    """Its path, with `*` for the numbers of repeated layers; or in brackets, work outside the modules."""
+    kind: str | None = omit_if_empty()
+    """Its class, unless the path ends in that."""
+    calls: int | None
+    """Its forward calls, as inferred from its own launches."""
+    forward_us: float
+    """GPU time outside the backward pass."""
+    backward_us: float
+    """GPU time in the backward pass, with any recomputation."""
+    idle_us: float
+    """Time for which the GPU waited while the host was in it."""
+    roofline_pct: float | None = omit_if_empty()
+    """Its operators' least time at the roof, as a share of their time."""
+
+    @property
+    def total_us(self) -> float:
+        return self.forward_us + self.backward_us + self.idle_us
+
+
+class Arithmetic(Row):
+    flops_pct: float | None = None
+    """With a timeline: the program's operations, as a share of what the dense peaks allow in the wall time (MFU)."""
+    flops_basis: str | None = omit_if_empty()
+    """What `flops_pct` counts."""
+    no_formula_pct: float | None = omit_if_empty()
+    """The share of the GPU time whose operations and bytes are not known."""
 
 
 class PhaseTime(Row):

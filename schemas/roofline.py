@@ -3,6 +3,7 @@
 from typing import Literal
 
 from stallwise.schemas.counters import DataType, OccupancyLimiter, Pipe
+from stallwise.schemas.program import Arithmetic
 from stallwise.schemas.reply import PlottedReply, Reply, Row, omit_if_empty
 
 Bottleneck = Literal["compute", "memory", "latency"]
@@ -171,7 +172,7 @@ class AlgorithmRoofline(RooflinePoint):
     """Counted bytes over those of `bytes_expr`."""
 
 
-class RooflineReply(Roofline, PlottedReply):
+class RooflineReply(Arithmetic, Roofline, PlottedReply):
     launch: int | None = omit_if_empty()
     """The launch's index, which the argument `launch` takes."""
     algorithm: AlgorithmRoofline | None = omit_if_empty()

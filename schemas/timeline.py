@@ -15,10 +15,6 @@ NO_ROW = -1
 GpuOpKind = Literal["kernel", "copy", "set", "graph"]  # a graph is a replay whose kernels were not recorded one by one
 Direction = Literal["to_device", "to_host", "on_device", "peer"]
 CallKind = Literal["launch", "graph_launch", "copy", "set", "sync", "allocate", "free", "load", "other"]
-OperatorFamily = Literal[
-    "product", "convolution", "attention", "normalization", "elementwise", "reduction", "layout", "indexing",
-    "optimizer", "communication", "other",
-]  # fmt: skip
 
 # Every column is always there. What was not collected is NO_ROW, NaN or None, by the column's type.
 _INTERVAL: dict[str, type] = {"start_ns": int, "end_ns": int, "process": int}

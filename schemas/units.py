@@ -58,6 +58,10 @@ def format_number(value: float | None, unit: str = "") -> str:
     return text + (unit if unit in ("", "%") else f" {unit}")
 
 
+def format_shape(sizes: Iterable[int | None]) -> str:
+    return "x".join("*" if size is None else str(size) for size in sizes)
+
+
 def format_duration(microseconds: float) -> str:
     for unit, size in (("s", 1e6), ("ms", 1e3)):
         if microseconds >= size:

@@ -12,7 +12,8 @@ from stallwise.analysis.operators.generated import generated_family, slices_buff
 from stallwise.analysis.operators.products import convolution, product
 from stallwise.analysis.operators.roofs import MATRIX_FAMILIES
 from stallwise.analysis.operators.streaming import elementwise, fused_update, passes, pooling, reduction
-from stallwise.schemas.timeline import Input, OperatorFamily, Tensor
+from stallwise.schemas.program import OperatorFamily
+from stallwise.schemas.timeline import Input, Tensor
 
 MAX_ELEMENTS = 2**63  # PyTorch counts them in 64 bits
 

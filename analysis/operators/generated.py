@@ -2,7 +2,7 @@
 
 import re
 
-from stallwise.schemas.timeline import OperatorFamily
+from stallwise.schemas.program import OperatorFamily
 
 _NAME = re.compile(r"triton_(poi|red|per|tem|for|spl|b?mm)(?![a-z])(?:_fused)?(\w*)")
 _INDEXING = re.compile(r"embedding|index|gather|scatter")

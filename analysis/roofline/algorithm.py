@@ -131,8 +131,8 @@ def point_fields(needed: AlgorithmRoofline) -> dict[str, Any]:
     return needed.model_dump(include=set(RooflinePoint.model_fields), exclude_none=True)
 
 
-def filled_in(done: Roofline, needed: AlgorithmRoofline) -> Roofline:
-    """The expressions stand in for counts that the capture lacks."""
+def filled_in(done: Roofline, needed: AlgorithmRoofline, operator: str | None = None) -> Roofline:
+    """The expressions, or an operator's formula, stand in for counts that the capture lacks."""
     lacks_flops = done.flops is None and needed.flops is not None
     lacks_bytes = done.moved_bytes is None and needed.moved_bytes is not None
     if not (lacks_flops or lacks_bytes):
@@ -142,4 +142,8 @@ def filled_in(done: Roofline, needed: AlgorithmRoofline) -> Roofline:
         "main_dtype": done.main_dtype if needed.dtype == "mixed" else None,
     }
     note = "The capture lacks a count that an expression gives, so the main figures rest on the expressions."
+    if operator:
+        note = (
+            f"The capture lacks counters, so the operations and bytes are those that {operator} needs for its shapes."
+        )
     return done.model_copy(update={**point_fields(needed), **counted, "warnings": [*done.warnings, note]})

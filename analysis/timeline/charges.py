@@ -1,7 +1,5 @@
 """The scope's GPU time and idle time, carried by the work and the stretches whose host side was recorded."""
 
-from weakref import WeakKeyDictionary
-
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
@@ -15,7 +13,7 @@ from stallwise.analysis.timeline.nesting import operator_of_ops, passes_of
 from stallwise.analysis.timeline.scope import Scope
 from stallwise.analysis.timeline.slow_steps import examples_of, kinds_of
 from stallwise.analysis.timeline.wall_time import shares
-from stallwise.analysis.timeline.work import hashed
+from stallwise.analysis.timeline.work import hashed, remembered
 from stallwise.schemas.timeline import NO_ROW, Timeline
 
 SAME_WORK = 1.25  # launches of a kernel whose mean times are within this factor are taken to have the same shapes
@@ -82,7 +80,13 @@ def _stand_ins(scope: Scope) -> pd.DataFrame:
     return pd.DataFrame(columns, work.rows)[count > 0]
 
 
-def _gpu_charges(scope: Scope) -> pd.DataFrame:
+@remembered
+def gpu_charges(scope: Scope) -> pd.DataFrame:
+    """The rows of gpu_ops that stand for all of the analysed process's work in scope, in launch order.
+
+    Columns: gpu_us and count, the time and the number of operations that a row stands for; work, the factor on its
+    operations and bytes; and its stack, operator, module and backward.
+    """
     timeline, charges = scope.timeline, _stand_ins(scope)
     rows = charges.index.to_numpy()
     stacks, operators = stack_of_ops(timeline)[rows], operator_of_ops(timeline)[rows]
@@ -91,26 +95,13 @@ def _gpu_charges(scope: Scope) -> pd.DataFrame:
     return charges.assign(stack=stacks, operator=operators, module=module_of_ops(timeline)[rows], backward=backward)
 
 
-_CHARGES: WeakKeyDictionary[Scope, pd.DataFrame] = WeakKeyDictionary()
-
-
-def gpu_charges(scope: Scope) -> pd.DataFrame:
-    """The rows of gpu_ops that stand for all of the analysed process's work in scope, in launch order.
-
-    Columns: gpu_us and count, the time and the number of operations that a row stands for; work, the factor on its
-    operations and bytes; and its stack, operator, module and backward.
-    """
-    if scope not in _CHARGES:
-        _CHARGES[scope] = _gpu_charges(scope)
-    return _CHARGES[scope]
-
-
 def _idle_in(scope: Scope, windows: Busy, total_ns: float) -> pd.DataFrame:
     pieces = idle_pieces(scope, windows or scope.span)
     idle_ns = (pieces["end_ns"] - pieces["start_ns"]).to_numpy()
     return pieces.assign(idle_us=idle_ns * (total_ns / max(idle_ns.sum(), 1)) / 1e3)
 
 
+@remembered
 def idle_charges(scope: Scope) -> pd.DataFrame:
     """idle_pieces where the host was recorded, with idle_us scaled to the idle time of the steps of that kind."""
     idle_ns = 0.0 if scope.lacks_work else shares(scope)["host"] * scope.covered.wall_ns

@@ -1,18 +1,19 @@
 """Which Python stack GPU work came from, and which frame of a stack is the user's."""
 
 import re
-from weakref import WeakKeyDictionary
+from collections.abc import Callable
 
 import numpy as np
 
 from stallwise.analysis.intervals import Ints, Mask
 from stallwise.analysis.ownership import Owner, file_owner
 from stallwise.analysis.timeline.nesting import passes_of
-from stallwise.analysis.timeline.work import looked_up
+from stallwise.analysis.timeline.work import looked_up, remembered
 from stallwise.schemas.timeline import NO_ROW, StackFrame, Timeline
 from stallwise.schemas.units import clip, shorten
 
 MAX_FUNCTION_CHARACTERS = 100
+Weights = dict[int, float]  # by stack
 _UNNAMED = re.compile(r"<(lambda|\w+comp|genexpr)>")
 _HOOKS = {"__torch_function__", "__torch_dispatch__"}  # every operator on a tensor subclass passes through these
 _BACKWARD_CALLS = {"backward", "_engine_run_backward", "grad"}
@@ -45,6 +46,24 @@ def library_line(frame: StackFrame) -> str:
     return f"{file}{f':{frame.line}' if frame.line else ''} ({clip(frame.function, MAX_FUNCTION_CHARACTERS)})"
 
 
+def heaviest(
+    weights: Weights, frame_of: Callable[[int], StackFrame | None]
+) -> tuple[StackFrame | None, float, Weights]:
+    """The heaviest line of the heaviest function, that function's share of the weight, and that line's stacks."""
+    frames = {stack: frame for stack, weight in weights.items() if weight > 0 and (frame := frame_of(stack))}
+    lines: dict[StackFrame, float] = {}
+    functions: dict[tuple[str | None, str], float] = {}
+    for stack, frame in frames.items():
+        lines[frame] = lines.get(frame, 0.0) + weights[stack]
+        functions[frame.file, frame.function] = functions.get((frame.file, frame.function), 0.0) + weights[stack]
+    if not functions:
+        return None, 1.0, {}
+    function = max(functions, key=functions.__getitem__)
+    line = max((each for each in lines if (each.file, each.function) == function), key=lines.__getitem__)
+    own = {stack: weights[stack] for stack, frame in frames.items() if frame == line}
+    return line, functions[function] / sum(weights.values()), own
+
+
 def _waiting_in_backward(timeline: Timeline, calls: Ints) -> Ints:
     """For each call, the stack of a thread of its process that was in backward() at the time."""
     waits = [any(frame.function in _BACKWARD_CALLS for frame in stack[:3]) for stack in timeline.stacks]
@@ -58,24 +77,20 @@ def _waiting_in_backward(timeline: Timeline, calls: Ints) -> Ints:
     return stacks
 
 
-_STACKS: WeakKeyDictionary[Timeline, Ints] = WeakKeyDictionary()
-
-
+@remembered
 def stack_of_calls(timeline: Timeline) -> Ints:
     """A stack for each call. A backward one gets its forward operator's if known, else that of backward()."""
-    if timeline not in _STACKS:
-        operator = timeline.calls["operator"].to_numpy()
-        stacks = timeline.calls["stack"].to_numpy()
-        stacks = np.where(stacks == NO_ROW, looked_up(timeline.operators["stack"].to_numpy(), operator), stacks)
-        source = looked_up(passes_of(timeline).source, operator)
-        is_own = (source == operator) | timeline.calls["module"].notna().to_numpy()
-        forward = looked_up(timeline.operators["stack"].to_numpy(), np.where(is_own, NO_ROW, source))
-        stacks = np.where(forward == NO_ROW, stacks, forward)
-        if len(lost := np.flatnonzero(~with_program_frame(timeline, stacks))) and len(timeline.host_spans):
-            waiting = _waiting_in_backward(timeline, lost)
-            stacks[lost] = np.where(waiting == NO_ROW, stacks[lost], waiting)
-        _STACKS[timeline] = stacks
-    return _STACKS[timeline]
+    operator = timeline.calls["operator"].to_numpy()
+    stacks = timeline.calls["stack"].to_numpy()
+    stacks = np.where(stacks == NO_ROW, looked_up(timeline.operators["stack"].to_numpy(), operator), stacks)
+    source = looked_up(passes_of(timeline).source, operator)
+    is_own = (source == operator) | timeline.calls["module"].notna().to_numpy()
+    forward = looked_up(timeline.operators["stack"].to_numpy(), np.where(is_own, NO_ROW, source))
+    stacks = np.where(forward == NO_ROW, stacks, forward)
+    if len(lost := np.flatnonzero(~with_program_frame(timeline, stacks))) and len(timeline.host_spans):
+        waiting = _waiting_in_backward(timeline, lost)
+        stacks[lost] = np.where(waiting == NO_ROW, stacks[lost], waiting)
+    return stacks
 
 
 def _has_program_frame(timeline: Timeline, stack: int) -> bool:

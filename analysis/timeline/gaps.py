@@ -96,7 +96,10 @@ def host_modules(scope: Scope, pieces: pd.DataFrame) -> Ints:
     between = np.array([modules.around(*pair) for pair in pairs.T.tolist()], np.int64)[codes.ravel()]
     found = np.where(of_stacks(timeline, stacks) & Activity.MODULE, between, NO_ROW)
     on_its_way = np.where((stacks != NO_ROW) & (stacks == looked_up(stack_of_calls(timeline), after)), after, NO_ROW)
+    codes, distinct = pd.factorize(stacks)
+    traced = [NO_ROW if stack == NO_ROW else modules.in_stack(timeline.stacks[stack]) for stack in distinct.tolist()]
     for surer in (
+        np.array(traced, np.int64)[codes],
         looked_up(modules.of_calls, np.where(calls == NO_ROW, on_its_way, calls)),
         looked_up(modules.of_operators, operators),
     ):

@@ -1,10 +1,9 @@
 """Which of a model's modules work belongs to, and the names of the modules, with repeated layers under one."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from weakref import WeakKeyDictionary
 
 import numpy as np
 import pandas as pd
@@ -12,8 +11,8 @@ from numpy.typing import NDArray
 
 from stallwise.analysis.intervals import Ints
 from stallwise.analysis.timeline.nesting import passes_of
-from stallwise.analysis.timeline.work import looked_up
-from stallwise.schemas.timeline import NO_ROW, Module, ModulePath, Timeline
+from stallwise.analysis.timeline.work import by_identity, looked_up, remembered
+from stallwise.schemas.timeline import NO_ROW, Module, ModulePath, StackFrame, Timeline
 from stallwise.schemas.units import shorten
 
 MAX_NAME_CHARACTERS = 120
@@ -62,8 +61,11 @@ def _labels(paths: list[ModulePath]) -> list[Label]:
             composite = {paths[at][depth].kind for at in rows if len(paths[at]) > depth + 1}
             repeated = _repeated(paths[rows[0]][depth - 1].kind, numbered, composite) if depth else None
             layers = {each.name for each in numbered if each.kind == repeated}
+            classes = Counter(each.name for each in numbered if each.kind not in _WRAPPERS)
             for at in rows:
                 name, kind = paths[at][depth]
+                if classes[name] > 1:  # layers of two models of one class, such as two Sequentials
+                    name = f"{name}({kind})"
                 labels[at] = (*parent, "*" if name in layers else name or kind)
     return labels
 
@@ -87,6 +89,19 @@ class Modules:
     @cached_property
     def _numbers(self) -> dict[ModulePath, int]:
         return {path: module for module, path in enumerate(self.paths)}
+
+    @cached_property
+    def _classes(self) -> set[str]:
+        return {each.kind for path in self.paths for each in path}
+
+    def instances_in(self, stack: Sequence[StackFrame]) -> tuple[str, ...]:
+        """A traced stack has a frame for each module that is being called, such as Linear_3. Outermost first."""
+        functions = (frame.function for frame in reversed(stack) if not frame.file)
+        return tuple(each for each in functions if each.rpartition("_")[0] in self._classes)
+
+    def in_stack(self, stack: Sequence[StackFrame]) -> int:
+        path = tuple(Module(None, each.rpartition("_")[0]) for each in self.instances_in(stack))
+        return self._numbers.get(_unwrapped(path), NO_ROW)
 
     def lineage(self, module: int) -> list[int]:
         """The modules that called it, outermost first, and itself."""
@@ -115,10 +130,8 @@ class Modules:
 
 
 def _numbered(table: pd.DataFrame, known: dict[ModulePath, int]) -> Ints:
-    """By identity first, because rows share their paths and hashing one is slow."""
-    paths = table["module"].to_numpy()
-    _, firsts, codes = np.unique(np.fromiter(map(id, paths), np.int64, len(paths)), True, True)
-    numbers = [known.setdefault(_unwrapped(path), len(known)) if path else NO_ROW for path in paths[firsts]]
+    paths, codes = by_identity(table["module"].to_numpy())
+    numbers = [known.setdefault(_unwrapped(path), len(known)) if path else NO_ROW for path in paths]
     return np.array(numbers, np.int64)[codes]
 
 
@@ -133,7 +146,8 @@ def _in_whole_model(part: ModulePath, near: ModulePath, whole: Iterable[ModulePa
     return max(alike, key=shared, default=part)
 
 
-def _modules(timeline: Timeline) -> Modules:
+@remembered
+def modules_of(timeline: Timeline) -> Modules:
     known: dict[ModulePath, int] = {}
     own, of_calls = (_numbered(table, known) for table in (timeline.operators, timeline.calls))
     passes, paths = passes_of(timeline), list(known)
@@ -150,15 +164,6 @@ def _modules(timeline: Timeline) -> Modules:
     roots = {paths[at][0].name or paths[at][0].kind for at in used if paths[at][1:]}
     paths = list(dict.fromkeys([*paths, *(path[:depth] for path in paths for depth in range(1, len(path)))]))
     return Modules(paths, _labels(paths), of_operators, of_calls, roots.pop() if len(roots) == 1 else None)
-
-
-_MODULES: WeakKeyDictionary[Timeline, Modules] = WeakKeyDictionary()
-
-
-def modules_of(timeline: Timeline) -> Modules:
-    if timeline not in _MODULES:
-        _MODULES[timeline] = _modules(timeline)
-    return _MODULES[timeline]
 
 
 def module_of_ops(timeline: Timeline) -> Ints:

@@ -3,13 +3,12 @@
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from weakref import WeakKeyDictionary
 
 import numpy as np
 import pandas as pd
 
 from stallwise.analysis.intervals import Ints, Mask
-from stallwise.analysis.timeline.work import looked_up
+from stallwise.analysis.timeline.work import looked_up, remembered
 from stallwise.schemas.timeline import NO_ROW, Timeline
 
 _BACKWARD = re.compile(r"^autograd::engine::|Backward\d*$")
@@ -55,7 +54,8 @@ class Passes:
     source: Ints  # the operator whose line and module it is charged to: itself, or a forward one
 
 
-def _passes(timeline: Timeline) -> Passes:
+@remembered
+def passes_of(timeline: Timeline) -> Passes:
     operators, forward = timeline.operators, _with_accumulations(timeline)
     # DDP reduces a whole bucket of gradients from the node that happens to fill it.
     shared = (forward != operators["forward"].to_numpy(), named(timeline, _COMMUNICATES.match))
@@ -67,15 +67,6 @@ def _passes(timeline: Timeline) -> Passes:
     for _ in range(MAX_ORDER - 1):
         source = source[source]
     return Passes(enclosing(timeline, named(timeline, _BACKWARD.search), outermost=True) != NO_ROW, forward, source)
-
-
-_PASSES: WeakKeyDictionary[Timeline, Passes] = WeakKeyDictionary()
-
-
-def passes_of(timeline: Timeline) -> Passes:
-    if timeline not in _PASSES:
-        _PASSES[timeline] = _passes(timeline)
-    return _PASSES[timeline]
 
 
 def operator_of_ops(timeline: Timeline) -> Ints:

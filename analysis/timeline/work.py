@@ -3,17 +3,35 @@
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, wraps
+from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import pandas as pd
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
 from stallwise.analysis.intervals import Busy, Ints, Mask, spanned
 from stallwise.analysis.launches.names import is_collective
 from stallwise.schemas.timeline import NO_ROW, Timeline
 
 LEAST_BATCH_BYTES = 1024
+
+K = TypeVar("K")
+V = TypeVar("V")
+
+
+def remembered(compute: Callable[[K], V]) -> Callable[[K], V]:
+    """Keeps the result for as long as the timeline or the scope that it is about."""
+    known: WeakKeyDictionary[K, V] = WeakKeyDictionary()
+
+    @wraps(compute)
+    def recalled(key: K) -> V:
+        if key not in known:
+            known[key] = compute(key)
+        return known[key]
+
+    return recalled
 
 
 def busy_of(table: pd.DataFrame) -> Busy:
@@ -35,6 +53,12 @@ def of_process(table: pd.DataFrame, process: int) -> pd.DataFrame:
 def looked_up(values: Ints, rows: Ints) -> Ints:
     """The value at each row, and NO_ROW for NO_ROW."""
     return np.append(values, NO_ROW)[rows]
+
+
+def by_identity(objects: NDArray[np.object_]) -> tuple[list[Any], Ints]:
+    """The distinct objects, and each row's place among them. Rows share large tuples, which are slow to hash."""
+    _, firsts, codes = np.unique(np.fromiter(map(id, objects), np.int64, len(objects)), True, True)
+    return objects[firsts].tolist(), codes
 
 
 def hashed(values: Ints) -> Ints:

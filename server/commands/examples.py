@@ -23,6 +23,7 @@ _EXAMPLES = {
     "analyze-timeline": [
         "analyze-timeline -- python train.py --epochs 1",
         "analyze-timeline trace.json.gz --scope all",
+        "analyze-timeline --group-by module -- python train.py",
         "analyze-timeline --load 'python client.py' -- python server.py",
     ],
     "list-kernels": ["list-kernels run.nsys-rep --top-n 5", "list-kernels -- ./app 4096"],

@@ -13,6 +13,7 @@ from rich.text import Text
 from stallwise.profiles.plots import PLOTS_URI
 from stallwise.schemas.plain_text import harmless
 from stallwise.schemas.reply import Next, Page, Reply
+from stallwise.schemas.units import format_shape
 from stallwise.server.commands.flag_names import message_with_flags
 from stallwise.server.commands.syntax import Syntax
 from stallwise.tools.catalog import TOOLS
@@ -28,6 +29,9 @@ _ESTIMATES = ("expected_speedup", "program_speedup", "wall_speedup")
 _PROSE = ("mechanism", "remedy")
 _LEAST_TELLING = {
     "covers",
+    "function",
+    "flops",
+    "bytes",
     "other_operators_pct",
     "stall_percent",
     "call_site_inferred",
@@ -89,13 +93,22 @@ def _as_finding(row: Record) -> Record:
     return {**row, **gains, "cause": f"{row['cause']} ({row['basis']})", "basis": None}
 
 
+def _shape(shape: Record | list[int | None]) -> str:
+    """Of a launch, or of a tensor."""
+    if isinstance(shape, dict):
+        return f"{shape['grid'] or '?'} x {shape['block'] or '?'}"
+    return format_shape(shape)
+
+
 def _cell(name: str, value: Any) -> Text:
     if name == "caused_by":
         value = [producer["isa"] for producer in value or []]
     elif name == "inlined_from":
         value = [PurePosixPath(place).name for place in value or []]
-    elif name == "shapes":
-        value = [f"{shape['grid'] or '?'} x {shape['block'] or '?'}" for shape in value or []]
+    elif name == "shapes" and value:
+        value = list(map(_shape, value))
+    elif name in ("flops", "bytes") and isinstance(value, int):
+        value = f"{value:.3g}"
     elif name == "speedup_range" and value:
         value = " to ".join(map(_plain, value))
     elif name.endswith(("_pct", "_percent")) and isinstance(value, float):

@@ -1,15 +1,23 @@
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
 from stallwise.analysis.launches.selection import select
+from stallwise.analysis.timeline.arithmetic import TO_RECORD, Counts, counts_of
 from stallwise.analysis.timeline.findings import program_findings
-from stallwise.analysis.timeline.scope import scope_of
+from stallwise.analysis.timeline.module_rows import COMPILED, is_compiled, module_rows
+from stallwise.analysis.timeline.operator_rows import operator_rows
+from stallwise.analysis.timeline.scope import Scope, scope_of
 from stallwise.analysis.timeline.sites import call_sites
 from stallwise.analysis.timeline.wall_time import program_time
+from stallwise.schemas.counters import Device
 from stallwise.schemas.errors import InputError
 from stallwise.schemas.findings import Finding, TimelineReply
-from stallwise.schemas.program import CallSite, ProgramTime
+from stallwise.schemas.program import ModuleTime, ProgramTime
 from stallwise.schemas.reply import Next, Page
 from stallwise.schemas.units import percent
 from stallwise.tools.analyze_timeline import TimelineArguments
 from stallwise.tools.common.opened import Opened
+from stallwise.tools.common.operator_wording import about_arithmetic, about_modules, about_operators
 from stallwise.tools.common.program_wording import (
     about_finding,
     about_idle_time,
@@ -20,7 +28,7 @@ from stallwise.tools.common.program_wording import (
 )
 from stallwise.tools.common.workspace import Workspace
 
-DEFAULT_ROWS = 8
+DEFAULT_ROWS = {"line": 8, "operator": 10, "module": 16}
 FINDINGS_SHOWN = 4
 MUCH_PCT = 20  # of a recording
 GUIDE = Next.reading("How to read a timeline", "skill://slow-model/SKILL.md")
@@ -62,42 +70,82 @@ def _into_the_kernel(opened: Opened, arguments: TimelineArguments, time: Program
     return [opened.recapture(subject)]
 
 
-def _time_of(sites: list[CallSite]) -> float:
-    return sum(site.gpu_us + site.idle_us for site in sites)
+class _Table(NamedTuple):
+    field: str  # of the reply
+    rows: Sequence[Any]
+    times_us: list[float]
+    leader: str  # a clause about the row, or else the module, that costs most
+
+
+def _table(scope: Scope, device: Device, group_by: str, modules: list[ModuleTime]) -> _Table:
+    """Call sites stand in for modules that are not known."""
+    if group_by == "operator":
+        operators = operator_rows(scope, device)
+        return _Table("operators", operators, [row.gpu_us for row in operators], about_operators(operators))
+    if group_by == "module" and modules:
+        return _Table("modules", modules, [row.total_us for row in modules], about_modules(modules))
+    sites = call_sites(scope)
+    return _Table("call_sites", sites, [row.gpu_us + row.idle_us for row in sites], about_modules(modules))
+
+
+def _about_grouping(scope: Scope, group_by: str, counts: Counts, modules: list[ModuleTime]) -> list[str]:
+    """Why the rows are not quite those that were asked for."""
+    if group_by == "operator" and not counts.families:
+        return [f"No PyTorch operator is known for the work in scope, so the rows are kernels. {TO_RECORD}"]
+    if group_by == "module" and not modules:
+        return [f"No PyTorch module is known for the work in scope, so call_sites stands in for modules. {TO_RECORD}"]
+    return [COMPILED] if group_by == "module" and is_compiled(scope) else []
+
+
+def _other_groupings(opened: Opened, arguments: TimelineArguments, counts: Counts, has_modules: bool) -> list[Next]:
+    offers = {
+        "module": "Time by layer" if has_modules else None,
+        "operator": "Each operator with its shapes, against its roof" if counts.families else None,
+    }
+    return [
+        opened.call("analyze_timeline", why, scope=None if arguments.scope == "steady" else "all", group_by=group_by)
+        for group_by, why in offers.items()
+        if why and group_by != arguments.group_by
+    ]
 
 
 def answer(arguments: TimelineArguments, workspace: Workspace) -> TimelineReply:
     opened = workspace.open(arguments, "timeline")
     if not (scope := scope_of(opened.profile, arguments.scope)):
         return _no_timeline(opened)
-    time, sites = program_time(scope), call_sites(scope)
+    time, device, group_by = program_time(scope), opened.profile.device, arguments.group_by
+    counts, modules = counts_of(scope, device), module_rows(scope, device)
+    table = _table(scope, device, group_by, modules)
     diagnosis = program_findings(opened.profile, scope, opened.source_root)
     findings = diagnosis.findings
-    opened.notes += scope.notes
+    opened.notes += _about_grouping(scope, group_by, counts, modules) + scope.notes
     if arguments.names_kernel:
         opened.notes.append("The timeline covers every kernel; kernel_filter and launch only pick the one in `next`.")
     steps = to_the_late_rank(opened, time) or (after_program_finding(opened, findings[0]) if findings else [])
-    steps += _into_the_kernel(opened, arguments, time)
+    steps += _other_groupings(opened, arguments, counts, bool(modules)) + _into_the_kernel(opened, arguments, time)
 
     def build(rows: int) -> TimelineReply:
-        shown = sites[arguments.offset : arguments.offset + rows]
-        covered = percent(_time_of(shown), _time_of(sites))
-        page = Page(offset=arguments.offset, shown=len(shown), total=len(sites), covered_pct=covered)
-        kept = findings[: arguments.top_n or min(rows, FINDINGS_SHOWN)]
+        part = slice(arguments.offset, arguments.offset + rows)
+        covered = percent(sum(table.times_us[part]), sum(table.times_us))
+        page = Page(offset=arguments.offset, shown=len(table.rows[part]), total=len(table.rows), covered_pct=covered)
+        kept = findings[: arguments.top_n or min(rows, FINDINGS_SHOWN if group_by == "line" else 1)]
         left_out = ", ".join(each.cause for each in findings[len(kept) :])
+        fields: dict[str, Any] = {**dict(time), **dict(counts.figures), table.field: table.rows[part]}
         return TimelineReply(
-            **dict(time),
-            summary=_summary(time, findings, arguments.scope),
+            **fields,
+            summary=_summary(time, findings, arguments.scope) + about_arithmetic(counts, table.leader),
+            families=counts.families,
             findings=kept,
-            call_sites=shown,
             page=page,
-            not_assessed=diagnosis.not_assessed,
+            not_assessed=diagnosis.not_assessed + ([counts.lacks] if counts.lacks else []),
             warnings=[f"Smaller findings were left out: {left_out}. Pass top_n to see them."] if left_out else [],
             next=[*steps, GUIDE],
         )
 
-    again = opened.call("analyze_timeline", "More rows", scope=arguments.scope)
-    reply = opened.fit(build, arguments, DEFAULT_ROWS, again)
+    again = opened.call(
+        "analyze_timeline", "More rows", scope=arguments.scope, group_by=None if group_by == "line" else group_by
+    )
+    reply = opened.fit(build, arguments, DEFAULT_ROWS[group_by], again)
     if arguments.plot:
         from stallwise.reports.timeline_plot import draw_step
 

@@ -82,8 +82,8 @@ TOOL = Tool(
     name="roofline",
     title="Roofline",
     description="Use to learn whether a kernel is memory bound or compute bound, and how far it is from the GPU's peak "
-    "TFLOPS and bandwidth. flops_expr and bytes_expr add what the algorithm needs; with gpu_model, dtype and "
-    "time_ms they work without a profile.",
+    "TFLOPS and bandwidth; on a timeline also MFU. flops_expr and bytes_expr add what the algorithm needs; with "
+    "gpu_model, dtype and time_ms they work without a profile.",
     arguments=RooflineArguments,
     reply=RooflineReply,
     annotations=RUNS_PROGRAM,

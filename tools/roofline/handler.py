@@ -13,15 +13,20 @@ from stallwise.analysis.roofline.algorithm import (
     point_fields,
 )
 from stallwise.analysis.roofline.expressions import evaluate
+from stallwise.analysis.roofline.of_operator import operator_work
 from stallwise.analysis.roofline.position import Overrides, counted_in_own_run, missing_figures, roofline_of
 from stallwise.analysis.roofline.products import device_named
 from stallwise.analysis.roofline.stop import Roof, roof_filled
+from stallwise.analysis.timeline.arithmetic import counts_of
+from stallwise.analysis.timeline.scope import scope_of
 from stallwise.backends.copy_ceiling import measure_copy
 from stallwise.reports.roofline_text import verdict
+from stallwise.schemas.counters import Device
 from stallwise.schemas.reply import Next
 from stallwise.schemas.roofline import AlgorithmRoofline, Roofline, RooflineReply
 from stallwise.schemas.units import format_number, ratio
 from stallwise.tools.common.opened import Opened
+from stallwise.tools.common.operator_wording import about_arithmetic
 from stallwise.tools.common.wording import BOTTLENECK_PAGE
 from stallwise.tools.common.workspace import Workspace
 from stallwise.tools.roofline import RooflineArguments
@@ -113,6 +118,27 @@ def _next_step(opened: Opened, subject: Subject, roofline: Roofline, stop_at: Ro
     return opened.call("diagnose", why, kernel_filter=subject.name, launch=launch)
 
 
+def _with_operator(subject: Subject, overrides: Overrides, roofline: Roofline) -> Roofline:
+    if roofline.flops is not None or not (found := operator_work(subject, overrides.device(subject))):
+        return roofline
+    operator, work, dtype = found
+    return filled_in(
+        roofline, algorithm_beside_capture(work, replace(overrides, dtype=dtype), subject, roofline), operator
+    )
+
+
+def _add_program(reply: RooflineReply, opened: Opened, device: Device) -> None:
+    if not (scope := scope_of(opened.profile)):
+        return
+    counts = counts_of(scope, device)
+    for name, value in counts.figures:
+        setattr(reply, name, value)
+    reply.summary += about_arithmetic(counts)
+    reply.warnings += [counts.lacks] if counts.lacks else []
+    if counts.families:
+        reply.next.append(opened.call("analyze_timeline", "Every operator against its roof", group_by="operator"))
+
+
 def from_profile(arguments: RooflineArguments, workspace: Workspace) -> RooflineReply:
     work, overrides = _block_work(arguments), _overrides(arguments)
     if overrides.gpu_model:
@@ -126,9 +152,10 @@ def from_profile(arguments: RooflineArguments, workspace: Workspace) -> Roofline
         )
         needed = algorithm_beside_capture(work, overrides, subject, roofline)
         roofline.warnings += expression_caveats(work, needed, subject)
-        roofline = filled_in(roofline, needed)
+        roofline = counted = filled_in(roofline, needed)
     else:
-        roofline = roofline_of(subject, overrides)
+        counted = roofline_of(subject, overrides)
+        roofline = _with_operator(subject, overrides, counted)
     roofline.warnings += missing_figures(subject, roofline)
     diagnosis = diagnose(subject, opened.source_root, replace(overrides, dtype=None))
     # Where the capture has no counts, the expressions alone can show a roof.
@@ -142,8 +169,9 @@ def from_profile(arguments: RooflineArguments, workspace: Workspace) -> Roofline
         kernel=subject.name,
         launch=subject.launch,
         algorithm=needed,
-        next=[_next_step(opened, subject, roofline, stop_at, arguments.launch)],
+        next=[_next_step(opened, subject, counted, stop_at, arguments.launch)],
     )
+    _add_program(reply, opened, overrides.device(subject))
     if arguments.plot:
         from stallwise.reports.plot import Point, draw, other_kernels
 

@@ -9,14 +9,20 @@ from stallwise.analysis.launches.validation import caveats_of
 from stallwise.analysis.overview import Overview, overview_of
 from stallwise.analysis.roofline.metrics import metrics_of
 from stallwise.analysis.roofline.position import Overrides, missing_figures, roofline_of
+from stallwise.analysis.timeline.arithmetic import counts_of
+from stallwise.analysis.timeline.module_rows import module_rows
+from stallwise.analysis.timeline.operator_rows import operator_rows
+from stallwise.analysis.timeline.scope import Scope
 from stallwise.analysis.timeline.sites import call_sites
 from stallwise.reports.bottleneck import MAX_ROWS, Report
 from stallwise.reports.files import OutputFolder
 from stallwise.reports.kernel_sections import KernelSections
+from stallwise.reports.operator_sections import OperatorSections
 from stallwise.reports.perfetto import trace_of
 from stallwise.reports.plot import draw, other_kernels
 from stallwise.reports.roofline_text import verdict
 from stallwise.reports.timeline_plot import draw_step
+from stallwise.schemas.counters import Device
 from stallwise.schemas.plain_text import harmless_copy
 from stallwise.schemas.report import METRICS, REPORT_FILES, ROOFLINE_PICTURE, TEXT, TIMELINE_PICTURE, TRACE
 from stallwise.schemas.roofline import Metrics, ReportReply
@@ -51,11 +57,20 @@ def _about_kernel(opened: Opened, arguments: ReportArguments) -> tuple[KernelSec
     )
 
 
-def _metrics(opened: Opened, kernel: KernelSections | None, overview: Overview) -> bytes:
+def _about_operators(scope: Scope, device: Device) -> OperatorSections | None:
+    if not (counts := counts_of(scope, device)).families:
+        return None
+    return OperatorSections(counts, module_rows(scope, device), operator_rows(scope, device))
+
+
+def _metrics(
+    opened: Opened, kernel: KernelSections | None, overview: Overview, operators: OperatorSections | None
+) -> bytes:
     device = opened.profile.device
     figures: dict[str, Any] = Metrics(kernel="", gpu=device.name or device.arch).model_dump() | {"kernel": None}
     figures |= kernel.metrics.model_dump() if kernel else {}
     figures |= overview.time.model_dump() if overview.time else {}
+    figures |= operators.metrics() if operators else {}
     return f"{json.dumps(harmless_copy(figures), indent=2, ensure_ascii=False)}\n".encode()
 
 
@@ -81,15 +96,18 @@ def answer(arguments: ReportArguments, workspace: Workspace) -> ReportReply:
         trace = trace_of(opened.profile.device, scope, overview.findings, kernel.subject if kernel else None)
         files |= {TIMELINE_PICTURE: draw_step(scope), TRACE: trace.content}
         warnings = [*trace.notes, *scope.notes, *warnings]
+    operators = _about_operators(scope, kernel.device if kernel else opened.profile.device) if scope else None
+    warnings += [operators.counts.lacks] if operators and operators.counts.lacks else []
     report = Report(
         opening,
         overview,
         kernel,
         about_program(overview.time) if overview.time and not overview.program_leads else "",
         call_sites(scope) if scope else [],
+        operators,
         [*caveats_of(opened.profile), *opened.notes, *overview.not_assessed, *overview.kernel.not_assessed, *warnings],
     )
-    files |= {TEXT: report.markdown().encode(errors="replace"), METRICS: _metrics(opened, kernel, overview)}
+    files |= {TEXT: report.markdown().encode(errors="replace"), METRICS: _metrics(opened, kernel, overview, operators)}
     moved = folder.write_report(files)
     paths = [folder.path / name for name in REPORT_FILES if name in files]
     if readme:

@@ -19,7 +19,14 @@ from stallwise.analysis.ownership import XLA_KERNEL
 from stallwise.analysis.timeline.findings.choice import Choice
 from stallwise.analysis.timeline.findings.queues import idle_before, implied_calls, interval_us, replay_of
 from stallwise.analysis.timeline.findings.replay import FIT_TOLERANCE, Mask, Replay, Rows, Times
-from stallwise.analysis.timeline.frames import library_frame, stack_of_calls, stack_of_ops, user_frame
+from stallwise.analysis.timeline.frames import (
+    Weights,
+    heaviest,
+    library_frame,
+    stack_of_calls,
+    stack_of_ops,
+    user_frame,
+)
 from stallwise.analysis.timeline.marks import PROFILERS_MARKS
 from stallwise.analysis.timeline.modules import modules_of
 from stallwise.analysis.timeline.nesting import operator_of_ops
@@ -36,8 +43,6 @@ FORWARD_SHARE = 0.2  # backward work is about twice its forward work, so this mu
 LIBRARY_SHARE = 0.2  # of a fault at the user's call, for a library's function to be named with it
 HOST_SCALES = 9  # that are tried
 NEARLY_ALL = 0.8  # below this share, a finding says how much of it is at the place named
-
-Weights = dict[int, float]  # by stack
 
 _COPY_FAMILIES: dict[str, Family] = {"to_device": "upload", "to_host": "download", "on_device": "layout"}
 _FRAMEWORK_SIGNS: dict[Framework, re.Pattern[str]] = {
@@ -75,22 +80,6 @@ def _is_forward(timeline: Timeline, stack: int) -> bool:
     return stack != NO_ROW and not any(frame.function == "backward" for frame in timeline.stacks[stack])
 
 
-def _heaviest(weights: Weights, frame_of: Callable[[int], StackFrame | None]) -> tuple[Place, Weights]:
-    """The function with most weight and its line with most, and the stacks of that line."""
-    frames = {stack: frame for stack, weight in weights.items() if weight > 0 and (frame := frame_of(stack))}
-    lines: dict[StackFrame, float] = {}
-    functions: dict[tuple[str | None, str], float] = {}
-    for stack, frame in frames.items():
-        lines[frame] = lines.get(frame, 0.0) + weights[stack]
-        functions[frame.file, frame.function] = functions.get((frame.file, frame.function), 0.0) + weights[stack]
-    if not functions:
-        return Place(None), {}
-    function = max(functions, key=functions.__getitem__)
-    line = max((each for each in lines if (each.file, each.function) == function), key=lines.__getitem__)
-    own = {stack: weights[stack] for stack, frame in frames.items() if frame == line}
-    return Place(line, functions[function] / sum(weights.values())), own
-
-
 def _module_at(timeline: Timeline, weights: Weights) -> str | None:
     """One stack can serve several modules, as in a Sequential. Its weight then spreads as its calls do."""
     modules, stacks = modules_of(timeline), stack_of_calls(timeline)
@@ -105,13 +94,11 @@ def heaviest_place(timeline: Timeline, stacks: ArrayLike, weights: ArrayLike) ->
     forward = totals[[stack for stack in totals.index.tolist() if _is_forward(timeline, stack)]]
     totals = forward if forward.sum() >= FORWARD_SHARE * totals.sum() else totals
     by_stack = dict(zip(totals.index.tolist(), totals.tolist(), strict=True))
-    place, own = _heaviest(by_stack, partial(user_frame, timeline))
-    if not own:
-        return place
-    inner, beneath = _heaviest(own, partial(library_frame, timeline))
-    if inner.frame and inner.share >= LIBRARY_SHARE:
-        place, own = replace(place, library=inner.frame), beneath
-    return replace(place, module=_module_at(timeline, own) if modules_of(timeline).paths else None)
+    frame, share, own = heaviest(by_stack, partial(user_frame, timeline))
+    library, its_share, beneath = heaviest(own, partial(library_frame, timeline))
+    library, own = (library, beneath) if library and its_share >= LIBRARY_SHARE else (None, own)
+    module = _module_at(timeline, own) if own and modules_of(timeline).paths else None
+    return Place(frame, share, library=library, module=module)
 
 
 @dataclass(eq=False)
