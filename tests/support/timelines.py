@@ -19,7 +19,7 @@ from stallwise.schemas.timeline import (
 )
 
 
-def _table(columns, rows):
+def table_from(columns, rows):
     return table_of(columns, {name: [row[name] for row in rows] for name in rows[0]} if rows else None)
 
 
@@ -109,13 +109,13 @@ class Program:
     def profile(self, *others, exact_lines=True, **fields):
         """`others` are further processes, of which the GPU work and the calls are taken."""
         timeline = Timeline(
-            gpu_ops=_table(GPU_OP_COLUMNS, [op for each in (self, *others) for op in each.ops]),
-            calls=_table(
+            gpu_ops=table_from(GPU_OP_COLUMNS, [op for each in (self, *others) for op in each.ops]),
+            calls=table_from(
                 CALL_COLUMNS, self.calls + [{**call, "stack": NO_ROW} for each in others for call in each.calls]
             ),
-            ranges=in_order(_table(RANGE_COLUMNS, self.ranges)),
-            host_spans=_table(HOST_SPAN_COLUMNS, self.spans),
-            pauses=_table(RANGE_COLUMNS, self.pauses),
+            ranges=in_order(table_from(RANGE_COLUMNS, self.ranges)),
+            host_spans=table_from(HOST_SPAN_COLUMNS, self.spans),
+            pauses=table_from(RANGE_COLUMNS, self.pauses),
             stacks=list(self.stacks),
             exact_lines=exact_lines,
             detailed=pd.DataFrame(self.detailed, columns=["start_ns", "end_ns", "process"], dtype=int)
