@@ -86,8 +86,8 @@ class Report:
     kernel: KernelSections | None  # None for a timeline without kernels
     about_program: str  # empty where the answer says it
     call_sites: list[CallSite]
-    operators: OperatorSections | None  # None where none are known
     caveats: list[str]
+    operators: OperatorSections | None = None  # None where none are known
 
     def markdown(self, level: int = 1, folder: str = ".") -> str:
         """`folder` leads from the document to the report's other files."""

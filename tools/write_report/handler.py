@@ -104,8 +104,8 @@ def answer(arguments: ReportArguments, workspace: Workspace) -> ReportReply:
         kernel,
         about_program(overview.time) if overview.time and not overview.program_leads else "",
         call_sites(scope) if scope else [],
-        operators,
         [*caveats_of(opened.profile), *opened.notes, *overview.not_assessed, *overview.kernel.not_assessed, *warnings],
+        operators,
     )
     files |= {TEXT: report.markdown().encode(errors="replace"), METRICS: _metrics(opened, kernel, overview, operators)}
     moved = folder.write_report(files)
