@@ -94,15 +94,17 @@ _TABLE: dict[OperatorFamily, dict[str, Count | None]] = {
         """abs neg sgn sign exp exp2 expm1 log log2 log10 log1p sqrt rsqrt reciprocal sin cos tan asin acos atan sinh
         cosh tanh asinh acosh atanh erf erfc erfinv lgamma digamma sigmoid logit ceil floor round trunc frac relu gelu
         silu mish elu leaky_relu softplus hardtanh hardsigmoid hardswish hardshrink softshrink threshold bitwise_not
-        nan_to_num tril triu conj_physical""": elementwise(1),
+        log_sigmoid_forward nan_to_num tril triu conj_physical""": elementwise(1),
         """add sub rsub mul div pow fmod remainder floor_divide atan2 hypot copysign xlogy logaddexp maximum minimum
         fmax fmin clamp_min clamp_max bitwise_and bitwise_or bitwise_xor bitwise_left_shift bitwise_right_shift
         __lshift_ __rshift_ _prelu_kernel threshold_backward gelu_backward silu_backward mish_backward sigmoid_backward
         tanh_backward logit_backward leaky_relu_backward softplus_backward hardtanh_backward hardsigmoid_backward
-        hardswish_backward mse_loss smooth_l1_loss huber_loss binary_cross_entropy""": elementwise(2),
+        hardswish_backward hardshrink_backward softshrink_backward log_sigmoid_backward mse_loss smooth_l1_loss
+        huber_loss binary_cross_entropy""": elementwise(2),
         """addcmul addcdiv lerp clamp mse_loss_backward smooth_l1_loss_backward huber_loss_backward
         binary_cross_entropy_backward""": elementwise(3),
         "elu_backward": elementwise(6),
+        "glu_backward": passes(1, reads=(1, 0), writes=(1,)),
         "isnan isinf isposinf isneginf signbit logical_not": elementwise(1, result="bool"),
         "eq ne lt le gt ge logical_and logical_or logical_xor": elementwise(2, result="bool"),
         "where": elementwise(3, mask=0),

@@ -21,8 +21,8 @@ from stallwise.analysis.operators.arguments import (
 )
 from stallwise.schemas.timeline import Input, Tensor
 
-_KINDS = ("bool", "int", "float", "complex")  # in the order in which PyTorch promotes them
-DEFAULT_FLOAT = "float32"
+# In the order in which PyTorch promotes them, each with the type that a Python number of that kind gives.
+_KINDS = {"bool": "bool", "int": "int64", "float": "float32", "complex": "complex64"}
 
 
 def _kind(dtype: str | None) -> int:
@@ -36,9 +36,9 @@ def _promoted(operands: list[Tensor]) -> str | None:
     if widest is None or None in dtypes:
         return None
     if {"float16", "bfloat16"} <= dtypes and widest in ("float16", "bfloat16"):
-        return DEFAULT_FLOAT
-    by_number = _kind(widest) < _kind(DEFAULT_FLOAT) == max(_kind(each.dtype) for each in operands)
-    return DEFAULT_FLOAT if by_number else widest
+        return "float32"
+    highest = max(_kind(each.dtype) for each in operands)
+    return list(_KINDS.values())[highest] if highest > _kind(widest) else widest
 
 
 def elementwise(operands: int, result: str | None = None, mask: int | None = None, more_bytes: int = 0) -> Count:

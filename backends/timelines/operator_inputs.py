@@ -8,7 +8,7 @@ import msgspec
 from stallwise.schemas.timeline import Input, Number, Tensor
 
 _Sizes = list[int | list[int]]  # a tensor's, or those of each tensor in a list
-_SIZES = msgspec.json.Decoder(list[_Sizes])
+_SIZES = msgspec.json.Decoder(list[_Sizes], strict=False)
 _TEXTS = msgspec.json.Decoder(list[str])
 _NOT_TENSORS = {"", "Scalar", "ScalarList", "GenericList", "TensorList"}
 _DTYPES = {

@@ -190,6 +190,16 @@ def test_a_kernels_name_can_tell_the_type(name, dtype):
     assert dtype_in_name(name) == dtype
 
 
+def test_sizes_without_types_give_bytes_only_if_the_kernel_tells(trace):
+    for name in ("ampere_bf16_s16816gemm_bf16_128x128_ldg8_f2f_tn", "unheard_of"):
+        trace.multiply(name)
+        del trace.events[-1]["args"]["Input type"], trace.events[-1]["args"]["Concrete Inputs"]
+    work = trace.work()
+    assert work["flops"].tolist() == [PRODUCT] * 2
+    assert work["bytes"].tolist() == pytest.approx([6 * N * N, np.nan], nan_ok=True)
+    assert work["least_us"].notna().tolist() == [True, False]
+
+
 def test_the_totals_of_real_traces(captures):
     expected = json.loads((captures / "operators/expected.json").read_text())
     for name, families in expected.items():

@@ -226,7 +226,7 @@ def test_a_full_buffer_loses_the_time_after_the_last_gpu_work(read):
 
 def test_reads_every_kind_of_input(read):
     inputs = {
-        "Input Dims": [[2, 3], [], [[4], []], [], [], [], [], [], [5, 5], []],
+        "Input Dims": [[2.0, "3"], [], [[4], []], [], [], [], [], [], [5, 5], []],
         "Input Strides": [[1, 2], [], [[1], []], [], [], [], [], [], [], []],
         "Input type": [
             "c10::Half",
