@@ -11,11 +11,12 @@ from stallwise.analysis.operators.kernels import family_of
 from stallwise.analysis.operators.roofs import MATRIX_FAMILIES
 from stallwise.analysis.operators.work import work_of
 from stallwise.analysis.timeline.charges import gpu_charges
+from stallwise.analysis.timeline.nesting import named
 from stallwise.analysis.timeline.scope import Scope
 from stallwise.analysis.timeline.wall_time import in_use
 from stallwise.schemas.counters import Device
 from stallwise.schemas.program import Arithmetic, FamilyTime
-from stallwise.schemas.timeline import NO_ROW
+from stallwise.schemas.timeline import NO_ROW, Timeline
 from stallwise.schemas.units import percent
 
 MOST = 0.5
@@ -25,11 +26,7 @@ CONVENTION = (
     "Products, convolutions and attention that ran, over their types' dense peaks in the wall time. "
     "Recomputation counts, and causal attention counts half."
 )
-TO_RECORD = (
-    "Trace the program with torch.profiler, with record_shapes=True and with_stack=True. On NVIDIA, analyze_timeline "
-    "with `command` records all of that."
-)
-_TORCH_KERNEL = re.compile(r"\bat::|^_ZN2at|^triton_(poi|red|per)_")
+_TORCH = re.compile(r"\b(at|aten)::|^_ZN2at|^triton_(poi|red|per)_")  # in an operator's name or a kernel's
 _MAY_MULTIPLY = re.compile(r"gemm|matmul|(\b|_)b?mm(\b|_)|conv(?!ert)|att(entio)?n|flash|fmha|sdpa|cutlass", re.I)
 
 
@@ -97,44 +94,64 @@ def _uncounted_us(scope: Scope, work: pd.DataFrame) -> tuple[float, float]:
     return float(work["gpu_us"][seems].sum()), float(work["gpu_us"][seems | unknown].sum())
 
 
-def _against_peaks(scope: Scope, device: Device, work: pd.DataFrame) -> tuple[float | None, bool, str | None]:
+def how_to_record(timeline: Timeline) -> str:
+    """Operators, with their shapes and modules."""
+    if not timeline.exact_lines:
+        return (
+            "Trace the program with torch.profiler, with record_shapes=True and with_stack=True. On NVIDIA, "
+            "analyze_timeline with `command` records all of that, also inside graphs."
+        )
+    if timeline.window_ns:
+        return "They are recorded in a few steps only, so widen the window, or mark it with cudaProfilerStart."
+    return "" if len(timeline.operators) else "Unless a warning says why, pass the program as `command` again."
+
+
+def _against_peaks(scope: Scope, work: pd.DataFrame) -> tuple[float | None, bool, str | None]:
     """flops_pct, whether it is only a lower bound, and else why it is unknown."""
     work, wall_us = _since_recorded(scope, work)
     products = work[work["family"].isin(MATRIX_FAMILIES) & work["flops"].notna()]
     counted_us, (seems_us, may_us) = products["gpu_us"].sum(), _uncounted_us(scope, work)
     if scope.lacks_work or wall_us <= 0:
         return None, False, "GPU work is missing from the recording."
+    if seems_us > MUCH * counted_us or may_us > counted_us:
+        said = f"{may_us / work['gpu_us'].sum():.0%} of the GPU time has no formula, and may be products."
+        if work["gpu_us"][(work["operator"] == NO_ROW) & (work["family"] == "other")].sum() > MOST * may_us:
+            said += f" Most of that has no operator. {how_to_record(scope.timeline)}"
+        return None, False, said.strip()
+    lacks_peaks = work["counted_us"].any() and not work["rated_us"].any()
+    if products["gpu_us"][products["peak_tflops"].isna()].sum() > LITTLE * counted_us or (
+        lacks_peaks and not counted_us
+    ):
+        return (
+            None,
+            False,
+            "this GPU's peaks are not known, nor is roofline_pct. roofline and write_report take `gpu_model`.",
+        )
     if not counted_us:
-        return None, False, f"no product, convolution or attention {'has a formula' if may_us else 'ran'}."
-    if products["gpu_us"][products["peak_tflops"].isna()].sum() > LITTLE * counted_us:
-        gpu = device.name or device.arch or "this GPU"
-        return None, False, f"the peaks of {gpu} for these types are not known. Pass `gpu_model` to roofline."
+        return None, False, "no product, convolution or attention ran."
     gpus = in_use(work["gpu_us"].groupby(scope.timeline.gpu_ops["device"].to_numpy()[work.index]).sum())
     share = float(100 * (products["flops"] / products["peak_tflops"]).sum() / 1e6 / wall_us / len(gpus))
     if share > 100:
         return None, False, "the counts exceed the GPU's peak, so work is missing or the peak is another GPU's."
-    if seems_us > MUCH * counted_us or may_us > counted_us:
-        uncounted = f"{may_us / work['gpu_us'].sum():.0%} of the GPU time may be products, but has no formula"
-        return None, False, f"{uncounted}. The products that have one come to {share:.2g}% of the peak."
     return share, may_us > LITTLE * counted_us, None
 
 
-def counts_of(scope: Scope, device: Device) -> Counts:
-    if not len(scope.timeline.operators):
-        is_torch = scope.work.ops_named(_TORCH_KERNEL.search).any()
-        return Counts(Arithmetic(), [], reason=f"the capture has no operators. {TO_RECORD}" if is_torch else None)
-    work = counted_work(scope, device)
-    if (work["operator"] == NO_ROW).all() and (work["family"] == "other").all():
-        why = "no operator is known for the work in scope, as for a graph that was captured before the recording began."
-        return Counts(Arithmetic(), [], reason=f"{why} On NVIDIA, analyze_timeline with `command` sees the capture.")
+def counts_of(scope: Scope, device: Device, peak_tflops: float | None = None) -> Counts:
+    """`peak_tflops` replaces the peaks of all types in flops_pct."""
+    timeline = scope.timeline
+    is_torch = named(timeline, _TORCH.search).any()  # JAX's operators are whole functions
+    work = counted_work(scope, device) if is_torch else None
+    if work is None or ((work["operator"] == NO_ROW) & work["family"].isin(["other", "communication"])).all():
+        why = f"no operator is known for the work in scope. {how_to_record(timeline)}".strip()
+        return Counts(Arithmetic(), [], reason=why if is_torch or scope.work.ops_named(_TORCH.search).any() else None)
     sums = work.groupby("family")[SUMS].sum(min_count=1).sort_values("gpu_us", ascending=False)
-    share, is_least, lacks = _against_peaks(scope, device, work)
-    if not scope.timeline.operators["inputs"].notna().any():
-        lacks = f"the capture's operators have no shapes. {TO_RECORD}"
+    share, is_least, reason = _against_peaks(scope, work.assign(peak_tflops=peak_tflops) if peak_tflops else work)
+    if not timeline.operators["inputs"].notna().any():
+        reason = f"the capture's operators have no shapes. {how_to_record(timeline)}"
     least = "At least this, as work without a formula may add to it. " if is_least else ""
     figures = Arithmetic(
         flops_pct=share,
         flops_basis=None if share is None else least + CONVENTION,
         no_formula_pct=percent((work["gpu_us"] - work["counted_us"]).sum(), work["gpu_us"].sum()),
     )
-    return Counts(figures, [_family(each) for each in sums.itertuples()], is_least, lacks)
+    return Counts(figures, [_family(each) for each in sums.itertuples()], is_least, reason)

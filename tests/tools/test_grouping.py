@@ -66,6 +66,14 @@ def test_a_librarys_kernel_has_its_operators_roofline(tmp_path):
     reply = stallwise.roofline(profile=trace(tmp_path))
     assert (reply.flops, reply.dtype, reply.bottleneck) == (FLOPS, "bf16", "compute")
     assert reply.flops_pct == pytest.approx(0.4 * reply.compute_pct, rel=0.02)
+    doubled = stallwise.roofline(profile=reply.profile_id, peak_tflops=2 * reply.peak_tflops)
+    assert doubled.flops_pct == pytest.approx(reply.flops_pct / 2, rel=0.01)
+
+
+def test_a_trace_of_jax_has_no_families_and_is_not_told_about_pytorch(captures):
+    reply = stallwise.analyze_timeline(profile=captures / "timelines-public/jax-mi300x-8-gpus")
+    assert not reply.families
+    assert not any("flops_pct" in note for note in reply.not_assessed)
 
 
 def test_the_report_has_the_three_tables(tmp_path):

@@ -2,7 +2,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from stallwise.analysis.launches.selection import select
-from stallwise.analysis.timeline.arithmetic import TO_RECORD, Counts, counts_of
+from stallwise.analysis.timeline.arithmetic import Counts, counts_of, how_to_record
 from stallwise.analysis.timeline.findings import program_findings
 from stallwise.analysis.timeline.module_rows import COMPILED, is_compiled, module_rows
 from stallwise.analysis.timeline.operator_rows import operator_rows
@@ -90,10 +90,13 @@ def _table(scope: Scope, device: Device, group_by: str, modules: list[ModuleTime
 
 def _about_grouping(scope: Scope, group_by: str, counts: Counts, modules: list[ModuleTime]) -> list[str]:
     """Why the rows are not quite those that were asked for."""
+    remedy = how_to_record(scope.timeline)
     if group_by == "operator" and not counts.families:
-        return [f"No PyTorch operator is known for the work in scope, so the rows are kernels. {TO_RECORD}"]
+        return [f"No PyTorch operator is known for the work in scope, so the rows are kernels. {remedy}".strip()]
     if group_by == "module" and not modules:
-        return [f"No PyTorch module is known for the work in scope, so call_sites stands in for modules. {TO_RECORD}"]
+        return [
+            f"No PyTorch module is known for the work in scope, so call_sites stands in for modules. {remedy}".strip()
+        ]
     return [COMPILED] if group_by == "module" and is_compiled(scope) else []
 
 

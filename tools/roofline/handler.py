@@ -127,10 +127,10 @@ def _with_operator(subject: Subject, overrides: Overrides, roofline: Roofline) -
     )
 
 
-def _add_program(reply: RooflineReply, opened: Opened, device: Device) -> None:
+def _add_program(reply: RooflineReply, opened: Opened, device: Device, peak_tflops: float | None) -> None:
     if not (scope := scope_of(opened.profile)):
         return
-    counts = counts_of(scope, device)
+    counts = counts_of(scope, device, peak_tflops)
     for name, value in counts.figures:
         setattr(reply, name, value)
     reply.summary += about_arithmetic(counts)
@@ -171,7 +171,7 @@ def from_profile(arguments: RooflineArguments, workspace: Workspace) -> Roofline
         algorithm=needed,
         next=[_next_step(opened, subject, counted, stop_at, arguments.launch)],
     )
-    _add_program(reply, opened, overrides.device(subject))
+    _add_program(reply, opened, overrides.device(subject), overrides.peak_tflops)
     if arguments.plot:
         from stallwise.reports.plot import Point, draw, other_kernels
 

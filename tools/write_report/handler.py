@@ -57,8 +57,8 @@ def _about_kernel(opened: Opened, arguments: ReportArguments) -> tuple[KernelSec
     )
 
 
-def _about_operators(scope: Scope, device: Device) -> OperatorSections | None:
-    if not (counts := counts_of(scope, device)).families:
+def _about_operators(scope: Scope, device: Device, peak_tflops: float | None) -> OperatorSections | None:
+    if not (counts := counts_of(scope, device, peak_tflops)).families:
         return None
     return OperatorSections(counts, module_rows(scope, device), operator_rows(scope, device))
 
@@ -96,7 +96,8 @@ def answer(arguments: ReportArguments, workspace: Workspace) -> ReportReply:
         trace = trace_of(opened.profile.device, scope, overview.findings, kernel.subject if kernel else None)
         files |= {TIMELINE_PICTURE: draw_step(scope), TRACE: trace.content}
         warnings = [*trace.notes, *scope.notes, *warnings]
-    operators = _about_operators(scope, kernel.device if kernel else opened.profile.device) if scope else None
+    device = kernel.device if kernel else opened.profile.device
+    operators = _about_operators(scope, device, arguments.peak_tflops) if scope else None
     warnings += [operators.counts.lacks] if operators and operators.counts.lacks else []
     report = Report(
         opening,
