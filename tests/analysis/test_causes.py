@@ -2,6 +2,7 @@
 
 import ast
 from pathlib import Path
+from string import Template
 
 import pytest
 
@@ -31,9 +32,10 @@ def test_every_cause_that_a_rule_names_has_a_row(level, folder):
 @pytest.mark.parametrize("traits", TRAITS.values(), ids=TRAITS)
 def test_every_programs_cause_has_advice_for_every_framework(traits):
     for cause in (each for each in CAUSES.values() if each.level == "program"):
-        for framework in ("torch", "jax", "cupy", "native"):
+        for framework in ("torch", "trainer", "lightning", "jax", "cupy", "native"):
             for fix in (cause.fix(framework, case) for case in (None, *cause.cases)):
-                assert traits.say(fix, call="This call", size="it", padded="8").endswith(".")
+                words = set(Template(fix).get_identifiers()) & {"at", "call", "part", "size", "padded"}
+                assert traits.say(fix, **dict.fromkeys(words, "")).endswith(".")
 
 
 def test_pinning_is_advised_with_each_runtimes_own_call():

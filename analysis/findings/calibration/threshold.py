@@ -65,6 +65,7 @@ RECURRING_WAIT_SHARE = 0.05  # of the steps; a rarer wait for a loader is the st
 BALANCED = 0.85  # a process's GPUs each compute for this share of the time in which any of them does
 CLOCK_SKEW_US = 10.0  # between the host's clock and the GPU's
 HOST_WORK_US = 250.0  # no framework takes this long to get from one call to the next
+LONGEST_DISPATCH_US = 2500.0  # but now and then one does; up to this, a stretch in its own frames is its doing
 STALLED_CALL_US = 100.0  # a launch that takes longer beside a busy GPU was waiting for room in the queue
 BACK_TO_BACK_US = 3.0  # without host calls: after a shorter pause, the work was already queued
 UNSEEN_WAIT_SHARE = 0.75  # a silent host that comes back just after the GPU ends was waiting for it

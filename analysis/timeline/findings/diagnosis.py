@@ -15,6 +15,7 @@ from stallwise.analysis.timeline.findings import (
     attention_rules,
     fusion_rules,
     host_rules,
+    launch_rule,
     layout_rules,
     peer_rules,
     precision_rules,
@@ -22,7 +23,7 @@ from stallwise.analysis.timeline.findings import (
     traffic_rules,
 )
 from stallwise.analysis.timeline.findings.choice import choose
-from stallwise.analysis.timeline.findings.rule import Candidate
+from stallwise.analysis.timeline.findings.rule import Candidate, Remark
 from stallwise.analysis.timeline.findings.step import TypicalStep, heaviest_place, typical_step
 from stallwise.analysis.timeline.findings.unassessed import NO_SOUND_PART, not_assessed
 from stallwise.analysis.timeline.frames import MAX_FUNCTION_CHARACTERS, library_line, stack_of_ops
@@ -40,7 +41,7 @@ RULES: tuple[Callable[[TypicalStep], Candidate | None], ...] = (
     traffic_rules.transfer,
     host_rules.host_work,
     host_rules.host_sync,
-    host_rules.launch_overhead,
+    launch_rule.launch_overhead,
     peer_rules.exposed_communication,
     peer_rules.imbalance,
     layout_rules.channels_last,
@@ -91,6 +92,8 @@ def _finding(
     line = frame.line if frame and step.scope.timeline.exact_lines else None
     source = Frame(frame.file, line) if frame and frame.file else None
     cause = CAUSES["program", candidate.cause]
+    remarks = candidate.remarks or [Remark(candidate.case, candidate.words)]
+    parts = [step.device.traits.say(cause.fix(step.terms, each.case), **each.words) for each in remarks]
     return Finding(
         cause=cause.name,
         level=cause.level,
@@ -104,7 +107,7 @@ def _finding(
         library_line=library_line(candidate.place.library) if candidate.place.library else None,
         evidence=candidate.evidence,
         mechanism=candidate.mechanism,
-        fix=step.device.traits.say(cause.fix(step.terms, candidate.case), **candidate.words),
+        fix=" ".join(dict.fromkeys(parts)),
         keywords=candidate.keywords,
         expected_speedup=round(gain, 2),
         wall_speedup=round(gain, 2),

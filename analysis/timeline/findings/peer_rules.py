@@ -1,5 +1,6 @@
 """Faults in how ranks, or the GPUs of one process, work together."""
 
+import re
 from dataclasses import replace
 from functools import reduce
 
@@ -7,14 +8,21 @@ import numpy as np
 
 from stallwise.analysis.findings.calibration import fit, threshold
 from stallwise.analysis.intervals import Busy
-from stallwise.analysis.timeline.findings.replay import Replay
-from stallwise.analysis.timeline.findings.rule import Candidate, figure, quickest
+from stallwise.analysis.timeline.findings.replay import Replay, Times
+from stallwise.analysis.timeline.findings.rule import Candidate, Remark, figure, quickest
 from stallwise.analysis.timeline.findings.step import TypicalStep
 from stallwise.analysis.timeline.wall_time import in_use
 from stallwise.analysis.timeline.work import busy_of
 from stallwise.schemas.units import format_duration
 
 _KEYWORDS = ["communication overlap", "straggler", "gradient bucketing"]
+_WRAPPERS = {
+    "fsdp": re.compile(r"torch/distributed/(_composable/)?fsdp/|^FSDP::|^FullyShardedDataParallel"),
+    "ddp": re.compile(r"torch/nn/parallel/distributed\.py |^DistributedDataParallel"),
+}
+_DATA_PARALLEL = re.compile(r"torch/nn/parallel/data_parallel\.py |^DataParallel\.forward")
+_OWN_COLLECTIVE = re.compile(r"distributed_c10d\.py ")
+_NARROW = re.compile(r"_b?f16|_half|_bfloat16|_f8")
 
 
 def _slow_rank(step: TypicalStep) -> Candidate | None:
@@ -44,13 +52,20 @@ def _slow_rank(step: TypicalStep) -> Candidate | None:
     )
 
 
+def _wrapper(step: TypicalStep, alone: Times) -> str | None:
+    """The one that starts the collectives, unless the program calls them itself."""
+    wrapper = next((name for name, sign in _WRAPPERS.items() if step.shows(sign)), None)
+    return None if wrapper == "ddp" and step.mentions(_OWN_COLLECTIVE, step.ops["stack"], alone) else wrapper
+
+
 def _communication(step: TypicalStep) -> Candidate | None:
     replay = step.replay
     collectives = step.of_family("collective") | (step.ops["direction"] == "peer").to_numpy()
     alone = replay.duration * replay.exposed * collectives
     if not alone.any() and not replay.for_peers_us:
         return None
-    narrower = replay.with_durations(collectives, replay.duration * fit.NARROWER_SHARE)
+    wide = collectives & ~step.named(lambda name: bool(_NARROW.search(name)))
+    narrower = replay.with_durations(wide, replay.duration * fit.NARROWER_SHARE)
     fixed = min(replay.with_hidden(collectives, fit.OVERLAP_SHARE), narrower, key=Replay.step_us)
     if on_host := replay.for_peers_us > alone.sum():
         mechanism = f"For {format_duration(replay.for_peers_us)} of a step the host waits for its peers."
@@ -77,9 +92,12 @@ def _communication(step: TypicalStep) -> Candidate | None:
         mechanism += " That includes any wait for a slower rank, which a recording of all ranks would name."
     if not case and (on_host or fixed is narrower):
         mechanism += " The estimate is for half the bytes."
+    remarks = [Remark(case or _wrapper(step, alone))]
+    if not case and (on_host or wide.any()):
+        remarks.append(Remark("narrow_ddp" if remarks[0].case == "ddp" else "narrow"))
     return Candidate(
         cause="exposed_communication",
-        case=case,
+        remarks=remarks,
         fixed=replace(fixed, for_peers_us=replay.for_peers_us * peers_left),
         ideal=replace(replay.without_ops(collectives), for_peers_us=0.0),
         place=step.place_in(gpu.for_peers) if on_host else step.place_of(step.ops["stack"], alone),
@@ -113,6 +131,7 @@ def imbalance(step: TypicalStep) -> Candidate | None:
     left = (mean_us + fit.BUBBLE_SHARE * (any_us - mean_us)) / any_us
     return Candidate(
         cause="imbalance",
+        case="data_parallel" if step.shows(_DATA_PARALLEL) else None,
         fixed=replay.with_durations(computing, replay.duration * left),
         ideal=replay.with_durations(computing, replay.duration * mean_us / any_us),
         place=step.place_of(step.ops["stack"], replay.duration * replay.exposed * computing),

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from pathlib import PurePosixPath
 
 import numpy as np
 import pandas as pd
@@ -12,10 +13,10 @@ from numpy.typing import ArrayLike
 
 from stallwise.analysis.findings.calibration import threshold
 from stallwise.analysis.findings.cause import Framework
-from stallwise.analysis.intervals import Busy
+from stallwise.analysis.intervals import NEVER, Busy
 from stallwise.analysis.operators.kernels import Family, family_of
 from stallwise.analysis.operators.work import work_of
-from stallwise.analysis.ownership import XLA_KERNEL
+from stallwise.analysis.ownership import XLA_KERNEL, Owner, file_owner
 from stallwise.analysis.timeline.findings.choice import Choice
 from stallwise.analysis.timeline.findings.queues import idle_before, implied_calls, interval_us, replay_of
 from stallwise.analysis.timeline.findings.replay import FIT_TOLERANCE, Mask, Replay, Rows, Times
@@ -23,6 +24,7 @@ from stallwise.analysis.timeline.frames import (
     Weights,
     heaviest,
     library_frame,
+    library_line,
     stack_of_calls,
     stack_of_ops,
     user_frame,
@@ -31,9 +33,10 @@ from stallwise.analysis.timeline.marks import PROFILERS_MARKS
 from stallwise.analysis.timeline.modules import modules_of
 from stallwise.analysis.timeline.nesting import operator_of_ops
 from stallwise.analysis.timeline.scope import Scope
-from stallwise.analysis.timeline.work import hashed, looked_up
+from stallwise.analysis.timeline.work import busy_of, hashed, looked_up
 from stallwise.schemas.counters import Device
 from stallwise.schemas.timeline import NO_ROW, CallKind, Overhead, StackFrame, Timeline
+from stallwise.schemas.units import clip
 
 # Thresholds
 MOST = 0.5
@@ -43,6 +46,7 @@ FORWARD_SHARE = 0.2  # backward work is about twice its forward work, so this mu
 LIBRARY_SHARE = 0.2  # of a fault at the user's call, for a library's function to be named with it
 HOST_SCALES = 9  # that are tried
 NEARLY_ALL = 0.8  # below this share, a finding says how much of it is at the place named
+NAME_CHARACTERS = 60
 
 _COPY_FAMILIES: dict[str, Family] = {"to_device": "upload", "to_host": "download", "on_device": "layout"}
 _FRAMEWORK_SIGNS: dict[Framework, re.Pattern[str]] = {
@@ -247,24 +251,66 @@ class TypicalStep:
     def calling(self, calls: Mask) -> Busy:
         return Busy.between(self.calls["start_ns"].to_numpy()[calls], self.calls["end_ns"].to_numpy()[calls])
 
+    @cached_property
+    def _between_calls(self) -> tuple[Rows, Rows]:
+        """The last stretch follows the last call. It goes on in the next step, as the one before the first call."""
+        (origin, end), left = self.window_ns, np.maximum.accumulate(self.calls["end_ns"].to_numpy())
+        starts = np.append(origin, left)
+        return starts, np.maximum(np.append(self.calls["start_ns"].to_numpy(), end), starts)
+
     def before_calls(self, chosen: Mask) -> Busy:
         """The host's own time on its way to some calls."""
-        (origin, end), entered = self.window_ns, self.calls["start_ns"].to_numpy()
-        left = np.maximum.accumulate(self.calls["end_ns"].to_numpy())
-        # The stretch before the first call began in the step before, as the one after the last does.
         chosen = np.append(chosen, chosen[0])
-        stretches = Busy.between(np.append(origin, left)[chosen], np.append(entered, end)[chosen])
-        return stretches - self.scope.gpu.held_up
+        return Busy.between(*(edges[chosen] for edges in self._between_calls)) - self.scope.gpu.held_up
 
-    def stacks_in(self, stretches: Busy) -> tuple[Rows, Times]:
-        """Where the host was in them during this step, and for how long."""
+    def time_before(self, stretches: Busy) -> Times:
+        """How much of them lies on the host's way to each call."""
+        times_us = (stretches - self.scope.gpu.held_up).within(*self._between_calls) / 1e3
+        return np.append(times_us[0] + times_us[-1], times_us[1:-1])
+
+    @cached_property
+    def spans(self) -> pd.DataFrame:
+        """Where the host was during this step: its launching threads, if any of those has stacks."""
         spans, (origin, end) = self.scope.timeline.host_spans, self.window_ns
         spans = spans[(spans["process"] == self.scope.process) & (spans["end_ns"] > origin) & (spans["start_ns"] < end)]
         spans = spans[spans["stack"] != NO_ROW]
-        if (launching := spans["thread"].isin(self.calls["thread"].unique())).any():
-            spans = spans[launching]
-        times_ns = stretches.within(spans["start_ns"].to_numpy(), spans["end_ns"].to_numpy())
-        return spans["stack"].to_numpy(), times_ns / 1e3
+        return spans[launching] if (launching := spans["thread"].isin(self.calls["thread"].unique())).any() else spans
+
+    def stacks_in(self, stretches: Busy) -> tuple[Rows, Times]:
+        """Where the host was in them during this step, and for how long."""
+        times_ns = stretches.within(self.spans["start_ns"].to_numpy(), self.spans["end_ns"].to_numpy())
+        return self.spans["stack"].to_numpy(), times_ns / 1e3
+
+    def labelled(self, pattern: re.Pattern[str]) -> Busy:
+        """When an operator or a range of this step has a name that matches."""
+        found, (origin, end) = NEVER, self.window_ns
+        for table in (self.scope.timeline.operators, self.scope.timeline.ranges):
+            own = table[
+                (table["process"] == self.scope.process) & (table["end_ns"] > origin) & (table["start_ns"] < end)
+            ]
+            found |= busy_of(own[own["name"].isin(list(filter(pattern.search, own["name"].unique())))])
+        return found
+
+    def shows(self, pattern: re.Pattern[str]) -> bool:
+        """Whether a frame, an operator or a range of this step matches."""
+        stacks = np.union1d(self.spans["stack"], self.calls["stack"])
+        return bool(self.with_frame(pattern, stacks).any() or self.labelled(pattern))
+
+    def at_frame(self, frame: StackFrame | None) -> str:
+        """Words for a place, with a space before them; none if it is not known."""
+        exact_lines = self.scope.timeline.exact_lines
+        if not frame:
+            return ""
+        if file_owner(frame.file, not exact_lines) != Owner.USER:
+            return f" at {library_line(frame if exact_lines else frame._replace(line=None))}"
+        file, function = (
+            clip(each, NAME_CHARACTERS) for each in (PurePosixPath(frame.file or "").name, frame.function)
+        )
+        return f" at {file}:{frame.line}" if exact_lines and frame.line else f" in {function} of {file}"
+
+    def at(self, stack: int) -> str:
+        """The same for the line that makes a call, be it the user's or a library's."""
+        return self.at_frame(library_frame(self.scope.timeline, stack) or user_frame(self.scope.timeline, stack))
 
     def place_in(self, stretches: Busy) -> Place:
         return self.place_of(*self.stacks_in(stretches))
@@ -349,7 +395,7 @@ def typical_step(device: Device, scope: Scope, choice: Choice) -> TypicalStep:
         ops = ops.sort_values("start_ns", kind="stable").assign(call=np.arange(len(ops)))
         window = int(ops["start_ns"].min()), int(ops["end_ns"].max())
         window = (min(step.start_ns, window[0]), step.end_ns) if step else window
-        calls = implied_calls(ops, window[0]).assign(stack=ops["stack"].to_numpy())
+        calls = implied_calls(ops, window[0]).assign(stack=ops["stack"].to_numpy(), operator=ops["operator"].to_numpy())
     ops, calls = ops.reset_index(drop=True), calls.reset_index(drop=True)
     ops["idle_us"] = idle_before(*interval_us(ops, window[0]))
     framework = _framework(timeline, ops)

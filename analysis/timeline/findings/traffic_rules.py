@@ -1,16 +1,24 @@
 """Faults in moving data between host and GPU."""
 
+import re
 from dataclasses import replace
 
 import numpy as np
 
 from stallwise.analysis.findings.calibration import fit, hardware, threshold
 from stallwise.analysis.timeline.findings.queues import covered, interval_us
-from stallwise.analysis.timeline.findings.replay import Mask, Replay
+from stallwise.analysis.timeline.findings.replay import Mask, Replay, Times
 from stallwise.analysis.timeline.findings.rule import Candidate, figure, quickest
 from stallwise.analysis.timeline.findings.step import TypicalStep
 from stallwise.schemas.findings import Evidence
 from stallwise.schemas.units import format_duration
+
+_LOADER = re.compile(r"torch/utils/data/|enumerate\(DataLoader\)")
+_MOVES_BATCHES = re.compile(r"accelerate/data_loader\.py |transformers/trainer\.py _prepare_inputs$| batch_to_device$")
+
+
+def _most(cost: Times, some: Mask, among: Mask) -> bool:
+    return bool(cost[some & among].sum() > threshold.MOST * cost[among].sum())
 
 
 def _unblocked(step: TypicalStep, replay: Replay, copies: Mask) -> Replay:
@@ -92,16 +100,29 @@ def _copies(step: TypicalStep) -> Candidate | None:
     guessed = unknown & ~(size >= replay.duration * threshold.SLOW_COPY_GBPS * 1e3)
     pageable = (bulk & (ops["pageable"] == 1).to_numpy()) | guessed
     up, down = np.nansum(size[bulk & uploads]), np.nansum(size[bulk & ~uploads])
-    fixed, measured = _removed(step, replay, small), True
-    if cost[small].sum() > cost[bulk].sum():
-        fix, why = "batch_copies", "Each is small, so its cost is the call, and any wait for the GPU that it brings."
+    fixed, measured = _unblocked(step, replay, small), True
+    waiting = uploads & (replay.waits | np.roll(replay.waits & step.calls_of_kind("sync"), -1))[replay.call]
+    pinned_already = waiting & (ops["pageable"] == 0).to_numpy()
+    batches = step.with_frame(_MOVES_BATCHES, ops["stack"])
+    fix: str | None
+    if mostly_small := cost[small].sum() > cost[bulk].sum():
+        why = "Each is small, so its cost is the call, and any wait for the GPU that it brings."
+        if step.framework == "torch" and _most(cost, small & pinned_already, small):
+            fix = "blocking_batch" if step.terms == "trainer" and _most(cost, batches, small) else "blocking"
+        elif _most(cost, batches, small):
+            fix = "loader"
+        else:
+            fix, fixed = "batch_copies", _removed(step, replay, small)
     elif min(up, down) > threshold.ROUND_TRIP_BALANCE * max(up, down):
         fix, why = "round_trip", "About as much comes back as goes out, so the data seems to make a round trip."
-        fixed, measured = _removed(step, replay, copies), False
-    elif cost[pageable].sum() > cost[bulk & ~pageable].sum():
-        fix, why = "pin", "The host's memory is pageable, so the driver stages each copy while the host waits."
-        if cost[guessed].sum() > cost[pageable & ~guessed].sum():
+        fixed, measured = _removed(step, fixed, bulk), False
+    elif _most(cost, pageable, bulk):
+        why = "The host's memory is pageable, so the driver stages each copy while the host waits."
+        if _most(cost, guessed, pageable):
             why, measured = "The capture does not say whether the host's memory is pinned; it seems not to be.", False
+        # Under Trainer and Lightning, a copy that the program makes itself is no batch of the loader's.
+        loaded = step.shows(_LOADER) if step.terms == "torch" else _most(cost, batches, pageable)
+        fix = "download" if _most(cost, ~uploads, pageable) else "loader" if loaded else None
         pinned = fixed.with_durations(pageable & ~np.isnan(size), size / hardware.PINNED_GBPS / 1e3)
         fixed = _unblocked(step, pinned, bulk & uploads)
         fixed = replace(
@@ -119,10 +140,10 @@ def _copies(step: TypicalStep) -> Candidate | None:
         fixed=fixed,
         place=place,
         during=step.running(copies),
-        occurrences=int((small if fix == "batch_copies" else bulk).sum()),
+        occurrences=int((small if mostly_small else bulk).sum()),
         evidence=_copy_evidence(step, copies, "copies"),
         mechanism=f"Copies between host and GPU take {format_duration(cost.sum())} of a step. {why}{place.share_note}",
-        case=None if fix == "pin" else fix,
+        case=fix,
         keywords=["pinned memory", "asynchronous copy", "prefetch"],
         measured=measured,
         on_host=True,

@@ -125,7 +125,7 @@ def test_a_transfer_gets_the_fix_that_fits(pageable, back, word):
     assert first.wall_speedup == pytest.approx(21 if back else 5.5 if pageable else 2, rel=0.05)
 
 
-@pytest.mark.parametrize(("copy_us", "start", "basis"), [(8000, "Pin the", "inferred"), (1400, "Copy the", "measured")])
+@pytest.mark.parametrize(("copy_us", "start", "basis"), [(8000, "Pin the", "inferred"), (1400, "Copy on", "measured")])
 def test_where_the_kind_of_memory_is_unknown_a_slow_copy_is_to_be_pinned(copy_us, start, basis):
     def step(program):
         program.copy("to_device", copy_us, bytes=64 << 20)
