@@ -137,6 +137,11 @@ class Timeline:
     window_ns: tuple[int, int] | None = None
 
     @property
+    def traces_operators(self) -> bool:
+        """As PyTorch's profiler does, for the steps that the program chose. Our collector records the whole run."""
+        return self.detailed is None and not self.operators.empty
+
+    @property
     def has_python_spans(self) -> bool:
         """nsys gives spans too, for the system functions in which a thread was blocked. Those have no file."""
         return len(self.host_spans) > 0 and any(frame.file for stack in self.stacks for frame in stack)

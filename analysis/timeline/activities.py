@@ -160,6 +160,15 @@ class Activities:
         return self._wherever(self.seen(Activity.BACKWARD), Activity.BACKWARD)
 
     @cached_property
+    def holds_backward(self) -> Mask:
+        """Backward work, and the replays of a graph that has some."""
+        work, timeline = self.work, self.work.timeline
+        stacks = looked_up(timeline.calls["stack"].to_numpy(), timeline.gpu_ops["origin"].to_numpy()[work.rows])
+        ops = (of_stacks(timeline, stacks) & Activity.BACKWARD > 0) | work.ops_named(_KERNELS[Activity.BACKWARD].search)
+        is_replay = np.diff(work.offsets) > 1
+        return np.asarray(self.backward | (is_replay & np.logical_or.reduceat(ops, work.offsets[:-1])))
+
+    @cached_property
     def optimizer(self) -> Mask:
         seen = self.seen(Activity.OPTIMIZER) & ~self.seen(Activity.CLOSURE)
         return np.asarray(self._wherever(seen, Activity.OPTIMIZER) & ~self.backward & self.work.computes)

@@ -41,7 +41,7 @@ def _of_whole_rounds(work: Work, ends: Ints) -> Ints:
 def _only_step(activities: Activities) -> Turns | None:
     """A trace of one step, which begins with its batch. A whole run with one step is mostly start-up."""
     work = activities.work
-    if work.timeline.operators.empty or not activities.backward[work.backlog :].any():
+    if not work.timeline.traces_operators or not activities.backward[work.backlog :].any():
         return None
     loads = activities.during(Activity.LOADER).starts
     begun = loads[loads < work.launch_ns[work.backlog]][-1:]

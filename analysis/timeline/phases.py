@@ -74,7 +74,7 @@ def _name(steps: Steps, series: list[Steps]) -> str:
     gpu, turns = steps.gpu, steps.turns
     activities = gpu.activities
     if activities.trains:
-        training = activities.backward | activities.optimizer
+        training = activities.holds_backward | activities.optimizer
         if not training.any():
             training = activities.seen(Activity.TRAINING)
         if training[turns.submissions].any():

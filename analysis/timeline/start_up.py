@@ -102,7 +102,7 @@ def without_start_up(gpu: GpuTime, loops: list[Turns], free: Mask) -> list[Turns
         return []
     real = [each for each in real if each is first or _is_a_phase(activities, each, first)]
     if any(_are_layers(activities, each) and activities.backward[each.sample].any() for each in loops):
-        return [each for each in real if each is first and activities.backward[each.sample].any()]
+        return [each for each in real if each is first and activities.holds_backward[each.sample].any()]
     tuned = any(each.lengths.sum() > FEW_TURNS * first.lengths.sum() for each in loops if each not in real)
     if not tuned and _is_part_of_a_pass(work, first, once):
         return []

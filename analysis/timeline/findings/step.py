@@ -121,7 +121,7 @@ class TypicalStep:
     def repeats(self) -> bool:
         """Two stretches alike can both be start-up, unless the program's own profiler shows them to be steps."""
         scope = self.scope
-        is_traced = len(scope.timeline.operators) and scope.gpu.activities.optimizer.any()
+        is_traced = scope.timeline.traces_operators and scope.gpu.activities.optimizer.any()
         is_sure = scope.marked_by in PROFILERS_MARKS or is_traced
         return bool(scope.steps and (is_sure or len(scope.steps.indices) >= MIN_UNMARKED_STEPS))
 

@@ -5,6 +5,7 @@
 
 /* Work on the CPU may run millions of operators between two launches. Past this many, only those that call CUDA count. */
 #define MAX_IDLE_OPERATORS 10000
+#define MAX_USUAL_NS 10000 /* only a stack that is new takes longer to read, and steady steps have none */
 
 static Listen *_Atomic switch_hook;
 static bool wanted;
@@ -38,7 +39,7 @@ static bool begin_operator(Operator *running) {
     running->calls_before = own.calls;
     update_caller(&own.caller);
     running->start = now();
-    recording_ns += running->start - began;
+    recording_ns += MIN(running->start - began, MAX_USUAL_NS);
     operators_timed++;
     return true;
 }

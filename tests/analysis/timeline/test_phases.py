@@ -453,3 +453,15 @@ def test_a_fault_of_the_slow_steps_says_whether_the_others_have_it(usual_us, sha
     train(program, 30, load)
     mechanism = answer(program)[1].findings[0].mechanism
     assert list(map(int, re.findall(r"(\d+)% of the", mechanism))) == pytest.approx(shares, abs=3)
+
+
+@pytest.mark.parametrize("eager_steps", [1, 3])
+def test_a_training_step_that_is_replayed_from_a_graph_is_training(eager_steps):
+    program = Program()
+    train(program, eager_steps)
+    for _ in range(30):
+        program.graph("embed gemm norm norm_backward_kernel gradient apply", 500)
+        program.item()
+    time = program_time(scope_of(program.profile()))
+    assert (time.phase, time.steps) == ("training", pytest.approx(30, abs=1))
+    assert time.step_us == pytest.approx(3000, rel=0.05)
