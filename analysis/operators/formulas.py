@@ -30,7 +30,7 @@ _TABLE: dict[OperatorFamily, dict[str, Count | None]] = {
         "_weight_int8pack_mm aiter::gemm_a16w16 vllm::rocm_unquantized_gemm": products.linear,
         "_cudnn_rnn miopen_rnn": products.recurrent,
         "_cudnn_rnn_backward miopen_rnn_backward": products.recurrent_backward,
-        "linear matmul einsum _weight_int4pack_mm": None,
+        "linear matmul einsum _rocm_C::wvSplitK _rocm_C::LLMM1": None,
         # How many values a sparse tensor holds is not recorded.
         """_sparse_mm _sparse_addmm _sparse_sparse_matmul _sparse_mm_reduce_impl sparse_sampled_addmm hspmm sspaddmm
         _cslt_sparse_mm _sparse_semi_structured_mm _sparse_semi_structured_addmm torch_sparse::spmm_sum
@@ -129,6 +129,7 @@ _TABLE: dict[OperatorFamily, dict[str, Count | None]] = {
         "norm linalg_vector_norm": reduction(axes=2),
         "cumsum cumprod _logcumsumexp": passes(1),
         "_softmax _log_softmax": streaming.softmax,
+        "_masked_softmax": passes(5, reads=(0, 1)),
         "_softmax_backward_data _log_softmax_backward_data": passes(4, reads=(0, 1)),
         "nll_loss_forward nll_loss2d_forward": streaming.picked_loss(1),
         "nll_loss_backward nll_loss2d_backward": streaming.picked_loss(2),
@@ -179,7 +180,7 @@ _WORDS: tuple[tuple[OperatorFamily, str], ...] = (
     ("convolution", r"^aten::\w*conv(olution|\dd|_)"),
     ("attention", r"(?i)attention|attn|(\b|_)f?mha(\b|_)"),
     ("normalization", r"(?i)(layer|rms|batch|group|instance)_?norm(?!_?linear|_?mlp)"),
-    ("product", r"(?i)(?<!fb)gemm|matmul|scaled_mm"),
+    ("product", r"(?i)(?<!fb)gemm|matmul|_mm$"),
 )
 
 

@@ -89,7 +89,8 @@ def with_roofs(runs: pd.DataFrame, device: Device) -> pd.DataFrame:
     impossible = surely_us > time_us * ABOVE_RATING
     unsure = impossible & ~runs["family"].isin(["product", "convolution"]).to_numpy()
     return runs.assign(
-        **{column: runs[column].mask(unsure) for column in ("flops", "bytes", "written_bytes")},
+        flops=runs["flops"].mask(unsure),
+        bytes=runs["bytes"].mask(unsure),
         least_us=np.where(impossible, np.nan, np.minimum(least_us, time_us)),
         peak_tflops=peak,
         precision=pd.Series(precision, dtype=object).mask(np.isnan(flops)),

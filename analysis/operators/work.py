@@ -23,7 +23,7 @@ from stallwise.schemas.timeline import NO_ROW, Timeline
 
 _TOLD_BY_KERNEL = ("elementwise", "reduction", "layout")  # for an operator that the table lacks
 _SPARSE_KERNEL = re.compile(r"(cu|roc|hip)sparse|csrmm|csrmv|spmm", re.I)
-_SHARED = ["flops", "bytes", "written_bytes", "least_us"]
+_SHARED = ["flops", "bytes", "least_us"]
 
 
 def _each(values: "pd.Series[Any]", convert: Callable[[str], object]) -> NDArray[np.object_]:
@@ -83,7 +83,8 @@ def _figures(timeline: Timeline, device: Device, counted: Ints, families: NDArra
     main = rows[order[np.flatnonzero(np.diff(run[order], prepend=-1))]]
     kernels = ops["name"].take(main).fillna("")
     costs = _costs(timeline, counted[main], _each(kernels, dtype_in_name)[:-1].tolist())
-    is_sparse = _each(kernels, _SPARSE_KERNEL.search)[:-1].astype(bool)
+    # Older traces have no strides, by which a sparse tensor could be told from a dense one.
+    is_sparse = np.bincount(run, _each(ops["name"], _SPARSE_KERNEL.search)[rows].astype(bool))
     costs = [None if sparse else cost for cost, sparse in zip(costs, is_sparse.tolist(), strict=True)]
     runs = pd.DataFrame(
         {
@@ -93,7 +94,6 @@ def _figures(timeline: Timeline, device: Device, counted: Ints, families: NDArra
             "dtype": pd.Series([cost and cost.dtype for cost in costs], dtype=object),
             "flops": np.array([cost and cost.flops for cost in costs], float),
             "bytes": np.array([cost and cost.bytes for cost in costs], float),
-            "written_bytes": np.array([cost and cost.written_bytes for cost in costs], float),
         }
     )
     runs["dtype"] = runs["dtype"].mask(runs["dtype"].isin(ONLY_A_SIZE))
@@ -138,7 +138,6 @@ def work_of(timeline: Timeline, device: Device) -> pd.DataFrame:
     family         an OperatorFamily
     backward       whether it is part of a backward pass
     flops, bytes   NaN without a formula. Bytes are those read and those written, and need the tensors' types too.
-    written_bytes  the part of `bytes` that is written
     least_us       its time at the roof, and never more than it took; NaN also where a peak is not known
     dtype          of its operands, as PyTorch names it, or None
     precision      the DataType in which it computed, such as tf32, or None

@@ -125,20 +125,26 @@ def test_nothing_passes_its_roof(trace):
     assert np.isnan(too_fast["least_us"]) and too_fast["flops"] == PRODUCT
 
 
-def test_work_that_dram_does_not_limit_or_shapes_do_not_tell_has_no_formula(trace):
+def test_work_that_dram_does_not_limit_or_no_operator_explains_has_no_formula(trace):
     with trace.operator("aten::copy_", [N], [N], "False"):
         trace.launch("Memcpy HtoD (Pageable -> Device)", by="cudaMemcpyAsync", cat="gpu_memcpy")
     trace.launch("ncclDevKernel_AllReduce_Sum_f32_RING_LL")
-    trace.multiply("void cusparse::csrmm_alg2_kernel<float>()")
     trace.launch("ampere_sgemm_128x64_nn")
     with trace.operator("aten::mm", [N, N], [N, N]):
         trace.launch(by="cudaGraphLaunch")
     with trace.operator("CompiledFunction"):
         trace.launch("triton_per_fused_native_layer_norm_0")
     work = trace.work()
-    assert work["family"].tolist() == ["other", "communication", "product", "other", "other", "normalization"]
+    assert work["family"].tolist() == ["other", "communication", "other", "other", "normalization"]
     assert work[["flops", "bytes", "least_us"]].isna().all(axis=None)
-    assert (work["operator"][3:] == NO_ROW).all()
+    assert (work["operator"][1:] == NO_ROW).all()
+
+
+def test_a_sparse_product_is_not_counted_as_dense_where_strides_are_missing(trace):
+    with trace.operator("aten::mm", [N, N], [N, N]):
+        trace.launch("convert_indices", 5000)
+        trace.launch("void cusparse::csrmm_alg2_kernel<float>()")
+    assert trace.work()["flops"].isna().all()
 
 
 def test_each_replay_of_a_graph_does_the_captured_work(trace):
