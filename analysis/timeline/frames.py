@@ -36,7 +36,7 @@ def library_frame(timeline: Timeline, stack: int) -> StackFrame | None:
     owners = [file_owner(frame.file, not timeline.exact_lines) for frame in frames]
     inside = owners[: owners.index(Owner.USER)] if Owner.USER in owners else []
     called = (frame for frame, owner in zip(frames, inside, strict=False) if owner == Owner.LIBRARY)
-    found = next((frame for frame in called if frame.function not in _HOOKS), None)
+    found = next((frame for frame in called if frame.function not in _HOOKS and frame.file != "<string>"), None)
     return found._replace(line=None) if found and not timeline.exact_lines else found
 
 

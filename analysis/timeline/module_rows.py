@@ -14,7 +14,7 @@ from stallwise.analysis.timeline.gaps import host_modules
 from stallwise.analysis.timeline.modules import modules_of
 from stallwise.analysis.timeline.nesting import passes_of
 from stallwise.analysis.timeline.scope import Scope
-from stallwise.analysis.timeline.work import looked_up
+from stallwise.analysis.timeline.work import chosen, looked_up
 from stallwise.schemas.counters import Device
 from stallwise.schemas.program import ModuleTime
 from stallwise.schemas.timeline import NO_ROW, Timeline
@@ -54,6 +54,8 @@ def _entering(instances: list[tuple[object, ...]], codes: Ints) -> Mask:
 
 def _calls(timeline: Timeline, work: pd.DataFrame) -> "pd.Series[float]":
     """By module, inferred from the order of the launches, because no capture records the calls themselves."""
+    is_placed = (work["stack"] != NO_ROW) | (work["module"] != NO_ROW)
+    work = chosen(work, is_placed & (timeline.gpu_ops["kind"].to_numpy()[work.index] == "kernel"))
     modules = np.where(work["backward"], NO_ROW, work["module"])
     codes, pairs = pd.MultiIndex.from_arrays([work["stack"], modules]).factorize()
     instances = [_instance(timeline, *pair) for pair in pairs]
@@ -61,14 +63,15 @@ def _calls(timeline: Timeline, work: pd.DataFrame) -> "pd.Series[float]":
         module=modules,
         instance=pd.factorize(pd.Series(instances, dtype=object))[0][codes],
         kernel=pd.factorize(timeline.gpu_ops["name"].to_numpy()[work.index])[0],
-        entries=work["count"] * _entering(instances, codes),
+        entries=_entering(instances, codes),
     )
-    by_kernel = launches.groupby(["module", "instance", "stack", "kernel"])[["entries", "count"]].sum()
-    each = by_kernel.groupby(["module", "instance"]).agg({"entries": "sum", "count": "min"}).reset_index()
+    by_instance = launches.groupby(["module", "instance"])
+    entries = by_instance["entries"].sum() * by_instance["count"].mean()
     # One that is called again at once, as a recurrent cell is, shows it by repeating all of its kernels.
-    holders = [outer for module in each["module"].unique() for outer in modules_of(timeline).lineage(module)[:-1]]
-    calls = each["entries"].where(each["module"].isin(holders), each[["entries", "count"]].max(axis=1))
-    return calls.groupby(each["module"]).sum().drop(NO_ROW, errors="ignore")
+    repeats = launches.groupby(["module", "instance", "stack", "kernel"])["count"].sum().groupby(level=[0, 1]).min()
+    holders = [outer for module in np.unique(modules).tolist() for outer in modules_of(timeline).lineage(module)[:-1]]
+    calls = entries.where(entries.index.isin(holders, level=0), entries.clip(lower=repeats))
+    return calls.groupby(level=0).sum().drop(NO_ROW, errors="ignore")
 
 
 def _work_by_name(scope: Scope, device: Device) -> pd.DataFrame:

@@ -83,7 +83,9 @@ class Modules:
     @cached_property
     def names(self) -> NDArray[np.object_]:
         """With None at the end, for NO_ROW."""
-        labels = (label[1:] if label[0] == self.root and label[1:] else label for label in self.labels)
+        # A mere number is no name, so the layers of an outermost Sequential keep its class.
+        is_plain = (label[0] == self.root and label[1:] and label[1][0] not in "*0123456789" for label in self.labels)
+        labels = (label[1:] if plain else label for label, plain in zip(self.labels, is_plain, strict=True))
         return np.array([*(shorten(".".join(label), MAX_NAME_CHARACTERS) for label in labels), None], object)
 
     @cached_property

@@ -12,7 +12,7 @@ from stallwise.analysis.timeline.charges import gpu_charges, idle_charges, kerne
 from stallwise.analysis.timeline.frames import library_frame, library_line, user_frame
 from stallwise.analysis.timeline.gaps import host_modules
 from stallwise.analysis.timeline.modules import modules_of
-from stallwise.analysis.timeline.nesting import enclosing, named, operator_of_ops
+from stallwise.analysis.timeline.nesting import enclosing, named, operator_of_ops, passes_of
 from stallwise.analysis.timeline.scope import Scope
 from stallwise.analysis.timeline.work import looked_up
 from stallwise.schemas.program import CallSite
@@ -51,9 +51,12 @@ def _charges(scope: Scope) -> pd.DataFrame:
         launches=work["count"] * (timeline.gpu_ops["kind"].to_numpy()[work.index] == "kernel"),
     )
     next_ops, stacks, operators = (idle[name].to_numpy() for name in ("next_op", "stack", "operator"))
+    sources = looked_up(passes_of(timeline).source, operators)
+    forward = looked_up(timeline.operators["stack"].to_numpy(), np.where(sources == operators, NO_ROW, sources))
+    stacks = np.where(forward == NO_ROW, stacks, forward)
     unplaced = np.where(stacks == NO_ROW, next_ops, NO_ROW)
     operators = np.where(operators == NO_ROW, looked_up(operator_of_ops(timeline), unplaced), operators)
-    idle = idle.assign(operator=_labels(timeline, unplaced, operators), module=host_modules(scope, idle))
+    idle = idle.assign(stack=stacks, operator=_labels(timeline, unplaced, operators), module=host_modules(scope, idle))
     figures = pd.concat([work, idle]).groupby(["stack", "module", "operator"])
     return figures[["gpu_us", "backward_us", "idle_us", "launches"]].sum().reset_index()
 
@@ -110,7 +113,7 @@ def _call_site(site: _Site, row: _Row, module: str | None) -> CallSite:
         covers="part" if site.library or site.module else "line" if line else "function" if frame else "operator",
         operator=operator,
         operator_pct=round(share) if share and frame else None,
-        other_operators_pct=dict(others) or None,
+        other_operators_pct=None if site.module else dict(others) or None,
         gpu_us=row.gpu_us,
         backward_us=row.backward_us or None,
         idle_us=row.idle_us,

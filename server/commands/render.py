@@ -29,7 +29,7 @@ _ESTIMATES = ("expected_speedup", "program_speedup", "wall_speedup")
 _PROSE = ("mechanism", "remedy")
 _LEAST_TELLING = {
     "covers",
-    "function",
+    "operator_pct",
     "flops",
     "bytes",
     "other_operators_pct",
@@ -85,6 +85,14 @@ def _located(row: Record) -> Record:
     return {**renamed, "where": where}
 
 
+def _with_library(row: Record) -> Record:
+    """In a table, a library's line is a short part of `where`."""
+    if not (row.get("library_line") and row.get("where")):
+        return row
+    line = PurePosixPath(row["library_line"].partition(" (")[0]).name
+    return {**row, "where": f"{row['where']} > {line}", "library_line": None}
+
+
 def _as_finding(row: Record) -> Record:
     """`basis` is the cause's, and below the gains it would read as theirs."""
     if not {"cause", "basis"} <= row.keys():
@@ -122,7 +130,9 @@ def _column_widths(cells: dict[str, list[Text]], width: int) -> dict[str, int]:
     """Text may wrap, numbers may not. Columns that would not fit are left to --json, the least telling first."""
     wanted = {name: max(*map(len, texts), *map(len, _heading(name).split())) for name, texts in cells.items()}
     widths: dict[str, int] = {}
-    for name in sorted(cells, key=lambda name: name in _LEAST_TELLING):
+    for name in sorted(
+        cells, key=lambda name: (name in _LEAST_TELLING, not (name in _LEADING or name.endswith("_us")))
+    ):
         size = min(wanted[name], max(width // 3, MIN_TEXT_WIDTH))
         if not widths or sum(widths.values()) + GAP * len(widths) + size <= width:
             widths[name] = size
@@ -133,7 +143,7 @@ def _column_widths(cells: dict[str, list[Text]], width: int) -> dict[str, int]:
 
 
 def _table(rows: list[Record], width: int) -> Table:
-    rows = [_located(row) for row in rows]
+    rows = [_with_library(_located(row)) for row in rows]
     names = sorted(dict.fromkeys(name for row in rows for name in row), key=lambda name: name not in _LEADING)
     cells = {
         name: [_cell(name, row.get(name)) for row in rows]

@@ -29,7 +29,8 @@ from stallwise.tools.common.program_wording import (
 from stallwise.tools.common.workspace import Workspace
 
 DEFAULT_ROWS = {"line": 8, "operator": 10, "module": 16}
-FINDINGS_SHOWN = 4
+FINDINGS_SHOWN = {1: 2, 2: 3, 3: 3}  # where only so many rows fit
+MOST_FINDINGS = 4
 MUCH_PCT = 20  # of a recording
 GUIDE = Next.reading("How to read a timeline", "skill://slow-model/SKILL.md")
 
@@ -125,13 +126,17 @@ def answer(arguments: TimelineArguments, workspace: Workspace) -> TimelineReply:
     if arguments.names_kernel:
         opened.notes.append("The timeline covers every kernel; kernel_filter and launch only pick the one in `next`.")
     steps = to_the_late_rank(opened, time) or (after_program_finding(opened, findings[0]) if findings else [])
-    steps += _other_groupings(opened, arguments, counts, bool(modules)) + _into_the_kernel(opened, arguments, time)
+    steps += _other_groupings(opened, arguments, counts, bool(modules))
+    if arguments.names_kernel or not (
+        counts.families and findings
+    ):  # else there are better steps than a library's kernel
+        steps += _into_the_kernel(opened, arguments, time)
 
     def build(rows: int) -> TimelineReply:
         part = slice(arguments.offset, arguments.offset + rows)
         covered = percent(sum(table.times_us[part]), sum(table.times_us))
         page = Page(offset=arguments.offset, shown=len(table.rows[part]), total=len(table.rows), covered_pct=covered)
-        kept = findings[: arguments.top_n or min(rows, FINDINGS_SHOWN if group_by == "line" else 1)]
+        kept = findings[: arguments.top_n or (FINDINGS_SHOWN.get(rows, MOST_FINDINGS) if group_by == "line" else 1)]
         left_out = ", ".join(each.cause for each in findings[len(kept) :])
         fields: dict[str, Any] = {**dict(time), **dict(counts.figures), table.field: table.rows[part]}
         return TimelineReply(

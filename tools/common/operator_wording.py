@@ -20,7 +20,8 @@ def about_modules(modules: list[ModuleTime]) -> str:
     total_us = sum(row.total_us for row in modules)
     own, most = (f"{percent(row.total_us, total_us, 0):.0f}%" for row in (layer, modules[0]))
     outside = "" if layer is modules[0] else f", against {most} for {modules[0].module}"
-    return f"the slowest module is {clip(layer.module, 80)}, with {own} of the GPU and idle time{outside}"
+    name = clip(layer.module, 80) + (f" ({clip(layer.kind, 40)})" if layer.kind else "")
+    return f"the slowest module is {name}, with {own} of the GPU and idle time{outside}"
 
 
 def about_operators(operators: list[OperatorTime]) -> str:

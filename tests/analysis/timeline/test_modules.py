@@ -23,9 +23,12 @@ def times(rows):
     [
         (["GPT", *(f"GPT h:ModuleList {n}:Block attn:Attention" for n in range(3))], ["GPT", "h.*.attn"]),
         (["VGG f:Sequential 0:Conv2d", "VGG f:Sequential 1:ReLU", "VGG f:Sequential 2:Conv2d"], ["f.0", "f.1", "f.2"]),
-        (["Sequential 0:Linear", "Sequential 1:Linear"], ["0", "1"]),
+        (["Sequential 0:Linear", "Sequential 1:Linear"], ["Sequential.0", "Sequential.1"]),
         (["MLP layers:ModuleList 0:Linear", "MLP layers:ModuleList 1:Linear"], ["layers.*"]),
-        (["Sequential 0:Embedding", "Sequential 1:Block a:Linear", "Sequential 2:Block a:Linear"], ["0", "*.a"]),
+        (
+            ["Sequential 0:Embedding", "Sequential 1:Block a:Linear", "Sequential 2:Block a:Linear"],
+            ["Sequential.0", "Sequential.*.a"],
+        ),
         (["M l:ModuleList 0:Attention q:Linear", "M l:ModuleList 1:MLP q:Linear"], ["l.0.q", "l.1.q"]),
         (["OptimizedModule _orig_mod:DistributedDataParallel module:Net fc:Linear"], ["fc"]),
         (["Net module:Head fc:Linear"], ["module.fc"]),
@@ -35,7 +38,7 @@ def times(rows):
         ),
         (["ResNet fc:Linear", "CrossEntropyLoss"], ["fc", "CrossEntropyLoss"]),
         (["Generator fc:Linear", "Critic fc:Linear"], ["Generator.fc", "Critic.fc"]),
-        (["Sequential 0:Linear", "Sequential 0:Conv2d"], ["0(Linear)", "0(Conv2d)"]),
+        (["Sequential 0:Linear", "Sequential 0:Conv2d"], ["Sequential.0(Linear)", "Sequential.0(Conv2d)"]),
         (["DistributedDataParallel ViT Layer Linear", "DistributedDataParallel ViT Norm"], ["Layer.Linear", "Norm"]),
     ],
 )
@@ -143,6 +146,17 @@ def test_recomputed_work_keeps_its_own_line_and_finds_its_place_in_the_model():
         program.kernel("norm_backward", 20)
     assert times(by_module(program, "all")) == {"Block.Conv2d": (100, 100), "Block.Norm": (10, 20)}
     assert {site.line_number: site.gpu_us for site in call_sites(scope_of(program.profile()))} == {1: 200, 2: 30}
+
+
+def test_the_hosts_time_in_a_backward_step_goes_to_the_forward_line():
+    program = TorchProgram(launch_us=1)
+    with program.at("forward", 5):
+        forward = program.mm(8, 8, 8, 1)
+    with program.at("main", 9), program.node("MmBackward0", forward):
+        program.host(500)
+        program.mm(8, 8, 8, 1)
+    first, *_ = call_sites(scope_of(program.profile(), "all"))
+    assert (first.line_number, first.idle_us) == (5, pytest.approx(500, abs=2))
 
 
 def test_a_graphs_replays_have_the_captured_lines_and_modules():
