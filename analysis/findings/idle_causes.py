@@ -52,9 +52,8 @@ _LAUNCH_OVERHEAD = Cause(
         },
         # What is in a graph's way
         "wait": {
-            "torch": "A graph cannot hold the wait for the GPU$at ($call), so first take it out, or move it after "
-            "the pass.",
-            "native": "A graph cannot hold the wait for the GPU$at ($call), so first move it after the launches.",
+            "torch": "A graph cannot hold the wait for the GPU$at, so first take that out, or move it after the pass.",
+            "native": "A graph cannot hold the wait for the GPU$at, so first move that after the launches.",
         },
         "host_copy": {
             "torch": "A graph cannot hold the copy from the host$at, so first make that tensor on the GPU, or once "
@@ -73,6 +72,8 @@ _LAUNCH_OVERHEAD = Cause(
             "of zeros, and keep it with zero_grad(set_to_none=False).",
             "trainer": "A replay overwrites the gradients that a step accumulates, so first trade "
             "gradient_accumulation_steps for a larger per_device_train_batch_size.",
+            "lightning": "A replay overwrites the gradients that a step accumulates, so first trade Trainer's "
+            "accumulate_grad_batches for a larger batch.",
         },
         # Fewer launches
         "optimizer": {

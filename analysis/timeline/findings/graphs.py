@@ -10,7 +10,7 @@ import pandas as pd
 from stallwise.analysis.findings.calibration import threshold
 from stallwise.analysis.timeline.activities import Activity, of_stacks
 from stallwise.analysis.timeline.findings.replay import Mask, Rows, Times
-from stallwise.analysis.timeline.findings.rule import Remark
+from stallwise.analysis.timeline.findings.rule import Remark, listed
 from stallwise.analysis.timeline.findings.step import TypicalStep
 from stallwise.analysis.timeline.findings.waits import named_waits
 from stallwise.analysis.timeline.nesting import operator_of_ops
@@ -50,6 +50,13 @@ def _launch_keys(timeline: Timeline, ops: pd.DataFrame, operators: Rows | None) 
     return pd.util.hash_pandas_object(keys, index=False)
 
 
+def doing(step: TypicalStep, activity: Activity) -> Mask:
+    """The operations whose stack shows it, or the operators and ranges around their call."""
+    during = step.scope.gpu.activities.during(activity).holds(step.calls["start_ns"].to_numpy())
+    in_stack = of_stacks(step.scope.timeline, step.ops["stack"].to_numpy()) & activity > 0
+    return np.asarray(in_stack | during[step.replay.call])
+
+
 @dataclass(eq=False)
 class Launches:
     """The work that the host launches piece by piece. Masks are over the step's operations."""
@@ -58,21 +65,14 @@ class Launches:
     own: Mask
     cost: Times  # of each to the host
 
-    def _doing(self, activity: Activity) -> Mask:
-        step = self.step
-        during = step.scope.gpu.activities.during(activity).holds(step.calls["start_ns"].to_numpy())
-        return np.asarray(
-            (of_stacks(step.scope.timeline, step.ops["stack"].to_numpy()) & activity > 0) | during[step.replay.call]
-        )
-
     @cached_property
     def backward(self) -> Mask:
-        return self.own & self._doing(Activity.BACKWARD)
+        return self.own & doing(self.step, Activity.BACKWARD)
 
     @cached_property
     def optimizer(self) -> Mask:
         """The passes can run inside the optimiser's call, as its closure."""
-        found = self.own & self._doing(Activity.OPTIMIZER) & ~self._doing(Activity.CLOSURE | Activity.MODULE)
+        found = self.own & doing(self.step, Activity.OPTIMIZER) & ~doing(self.step, Activity.CLOSURE | Activity.MODULE)
         before_backward = np.cumsum(self.backward[::-1])[::-1] > 0
         return np.asarray(found & ~self.backward & ~(before_backward & (self.step.ops["stack"] == NO_ROW).to_numpy()))
 
@@ -145,11 +145,12 @@ class Launches:
         waits = named_waits(step, replay.waits & inside & ~copying)
         waits = waits[waits["kind"] != "attention_mask"]  # compiled, transformers leaves that test out
         if len(waits):
-            first = waits.iloc[0]
-            found.append(Remark("wait", {"at": step.at(first["stack"]), "call": first["call"]}))
+            first = waits.drop_duplicates("stack")
+            first = first.assign(at=first["stack"].map(step.at)).drop_duplicates("at")
+            found.append(Remark("wait", {"at": listed(first["at"] + " (" + first["call"] + ")")}))
         pageable = replay.calls_of(step.of_family("upload") & (step.ops["pageable"] == 1).to_numpy())
         if (copies := inside & (pageable | (copying & replay.waits))).any():
-            found.append(Remark("host_copy", {"at": step.at(step.calls["stack"][copies].iloc[0])}))
+            found.append(Remark("host_copy", {"at": listed(map(step.at, step.calls["stack"][copies].unique()))}))
         # Shapes that change only after a wait follow from what was read.
         changing = np.flatnonzero(self.changing(part))
         if len(changing) and not (waits.index < replay.call[changing[0]]).any():

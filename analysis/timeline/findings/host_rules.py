@@ -10,7 +10,7 @@ from stallwise.analysis.timeline.activities import Activity, of_stacks
 from stallwise.analysis.timeline.findings.host_time import DISPATCH, LOADING, OWN, beneath_user, kinds_of_work
 from stallwise.analysis.timeline.findings.queues import is_async
 from stallwise.analysis.timeline.findings.replay import Mask, Rows
-from stallwise.analysis.timeline.findings.rule import Candidate, Remark, figure, leading
+from stallwise.analysis.timeline.findings.rule import Candidate, Remark, figure, leading, listed
 from stallwise.analysis.timeline.findings.step import TypicalStep
 from stallwise.analysis.timeline.findings.waits import named_waits
 from stallwise.analysis.timeline.frames import with_program_frame
@@ -129,10 +129,10 @@ def host_sync(step: TypicalStep) -> Candidate | None:
     remarks, advised = [], leading(named["kind"], named["weight"], threshold.TRACE)
     for kind in advised:
         own = named[named["kind"] == kind]
-        worst = own[own["stack"] == own.groupby("stack")["weight"].sum().idxmax()].iloc[0]
-        remarks.append(
-            Remark(None if kind == "value" else kind, {"at": step.at(worst["stack"]), "call": worst["call"]})
-        )
+        stacks = own.groupby("stack")["weight"].sum().sort_values(ascending=False, kind="stable").index
+        worst = own[own["stack"] == stacks[0]].iloc[0]
+        words = {"at": listed(map(step.at, stacks)), "call": worst["call"]}
+        remarks.append(Remark(None if kind == "value" else kind, words))
         remarks += [Remark("library")] if worst["in_library"] else []
     named = named[named["kind"].isin(advised)]
     waits = step.calls.index.isin(named.index)

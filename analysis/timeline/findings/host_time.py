@@ -6,6 +6,7 @@ from functools import partial
 import numpy as np
 from numpy.typing import NDArray
 
+from stallwise.analysis.caching import once_each
 from stallwise.analysis.findings.calibration import threshold
 from stallwise.analysis.intervals import NEVER, Busy
 from stallwise.analysis.ownership import Owner, file_owner
@@ -21,7 +22,7 @@ LOADING = ("no_workers", "few_workers", "new_workers", "loading")
 
 # The other kinds are cases of host_work. The first that matches a frame, an operator or a range counts.
 _SIGNS = {
-    "recompile": re.compile(r"convert_frame|compile_fx|dynamo_timed|backend_compile|trace_to_jaxpr|lower_jaxpr"),
+    "recompile": re.compile(r"convert_frame\.py _?compile|dynamo_timed|backend_compile|(trace_to|lower)_jaxpr"),
     "new_workers": re.compile(r"torch/utils/data/dataloader\.py (_get_iterator|_shutdown_workers)$"),
     "few_workers": re.compile(r"torch/utils/data/dataloader\.py _get_data$|_MultiProcessingDataLoaderIter"),
     "no_workers": re.compile(r"torch/utils/data/_utils/(fetch|pin_memory)\.py |_SingleProcessDataLoaderIter"),
@@ -70,6 +71,7 @@ def _sampled(step: TypicalStep) -> dict[str, Busy]:
     return {str(kind): busy_of(own) for kind, own in spans.groupby(kinds)}
 
 
+@once_each
 def kinds_of_work(step: TypicalStep) -> NDArray[np.str_]:
     """For each call, the kind that holds most of the stretch before it."""
     replay = step.replay

@@ -4,13 +4,15 @@ import re
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
 from stallwise.analysis.findings.calibration import fit, hardware, threshold
 from stallwise.analysis.intervals import Busy
 from stallwise.analysis.ownership import Owner, file_owner
-from stallwise.analysis.timeline.findings.graphs import Launches
+from stallwise.analysis.timeline.activities import Activity
+from stallwise.analysis.timeline.findings.graphs import Launches, doing
 from stallwise.analysis.timeline.findings.host_time import DISPATCH, kinds_of_work
 from stallwise.analysis.timeline.findings.replay import Mask, Replay, Rows, Times
 from stallwise.analysis.timeline.findings.rule import Candidate, Remark, figure
@@ -30,6 +32,7 @@ class _Remedy:
     ops: Mask  # whose launches it saves
     remarks: list[Remark]
     merges: bool = False  # their small kernels too
+    keeps: float = 0.0  # of what they cost the host
 
 
 def _own_work(step: TypicalStep) -> Mask:
@@ -40,7 +43,7 @@ def _own_work(step: TypicalStep) -> Mask:
     return np.asarray(own & ~step.replayed & (ops["launched"].to_numpy() | (not step.has_calls)))
 
 
-def _first_at(step: TypicalStep, ops: Mask) -> dict[str, str]:
+def _mostly_at(step: TypicalStep, ops: Mask) -> dict[str, str]:
     """The place that launches most of them."""
     return {"at": step.at(step.ops["stack"][ops].mode().iloc[0])}
 
@@ -59,21 +62,21 @@ def _function(launches: Launches, part: Mask) -> str:
 def _graph(launches: Launches, part: Mask) -> _Remedy:
     step, model = launches.step, launches.model & part
     if step.is_replayed:
-        return _Remedy(part, [Remark("replayed", _first_at(step, part))])
+        return _Remedy(part, [Remark("replayed", _mostly_at(step, part))])
     if library := launches.library(part):
-        return _Remedy(model if model.any() else part, [Remark(library)])
+        return _Remedy(model if model.any() else part, [Remark(library)], keeps=fit.GRAPHED_MODEL_KEEPS)
     # Trainer and Lightning own the code around the model.
     if model.any() and (
         step.terms != "torch" or launches.cost[model].sum() > threshold.NEARLY_ALL * launches.cost[part].sum()
     ):
         part = model
     if (recurrent := launches.recurrent(part)).any():
-        part, remark = model if model.any() else part, Remark("recurrent", _first_at(step, recurrent))
+        part, remark = model if model.any() else part, Remark("recurrent", _mostly_at(step, recurrent))
     elif step.compiled[part].mean() > threshold.MOST or step.is_compiled:
         remark = Remark("compiled")
     else:
         remark = Remark(None, {"part": "the model" if part is model else _function(launches, part)})
-    return _Remedy(part, [*launches.obstacles(part), remark])
+    return _Remedy(part, [*launches.obstacles(part), remark], keeps=fit.GRAPHED_MODEL_KEEPS * model.any())
 
 
 def _remedies(launches: Launches, dry: Times) -> list[_Remedy]:
@@ -84,7 +87,7 @@ def _remedies(launches: Launches, dry: Times) -> list[_Remedy]:
     optimizer = launches.optimizer
     is_fused = (optimizer & step.named(lambda name: bool(_FUSED_OPTIMIZER.search(name)))).any()
     if optimizer.any() and not is_fused and step.shows(_FUSABLE_OPTIMIZER):
-        found.append(_Remedy(optimizer, [Remark("optimizer")], merges=True))
+        found.append(_Remedy(optimizer, [Remark("optimizer")], merges=True, keeps=fit.FUSED_OPTIMIZER_KEEPS))
     rest = own & ~optimizer
     loose = rest & ~launches.model & ~launches.backward & ~step.compiled
     here = loose & step.in_function(step.ops["stack"], step.place_of(step.ops["stack"], dry * loose))
@@ -93,7 +96,7 @@ def _remedies(launches: Launches, dry: Times) -> list[_Remedy]:
         tiny.sum() >= threshold.MIN_FOREACH_KERNELS and dry[tiny].sum() >= threshold.FOREACH_SHARE * dry[here].sum()
     )
     if by_tensor and not launches.library(rest):
-        found.append(_Remedy(tiny, [Remark("foreach", _first_at(step, tiny))], merges=True))
+        found.append(_Remedy(tiny, [Remark("foreach", _mostly_at(step, tiny))], merges=True))
         rest &= ~tiny
     if rest.sum() >= threshold.MIN_GRAPH_LAUNCHES:
         found.append(_graph(launches, rest))
@@ -126,7 +129,7 @@ class _Costs:
     def total(self) -> Times:
         return self.step.replay.dispatch + self.own + self.work
 
-    @property
+    @cached_property
     def next_op(self) -> Rows:
         return np.searchsorted(self.step.replay.call, np.arange(len(self.own))) % len(self.step.ops)
 
@@ -141,6 +144,10 @@ class _Costs:
             )
         return calls & ~replay.waits
 
+    @cached_property
+    def backward(self) -> Mask:
+        return doing(self.step, Activity.BACKWARD)[self.next_op]
+
     def after(self, remedies: Iterable[_Remedy]) -> Replay:
         """Each remedy leaves one launch, and another after each wait in its midst."""
         step, replay = self.step, self.step.replay
@@ -148,9 +155,12 @@ class _Costs:
         duration, lead_in = replay.duration, replay.lead_in
         stretch = np.cumsum(np.roll(replay.waits, 1) | replay.waits_before)
         for remedy in remedies:
-            calls |= self.calls_for(remedy.ops)
-            launching = np.flatnonzero(replay.calls_of(remedy.ops))
-            left[launching[np.unique(stretch[launching], return_index=True)[1]]] = fit.GRAPH_LAUNCH_US
+            saved = np.flatnonzero(self.calls_for(remedy.ops))
+            calls[saved] = True
+            # A forward and a backward pass are a graph each.
+            _, firsts, graph = np.unique((2 * stretch + self.backward)[saved], return_index=True, return_inverse=True)
+            before = np.bincount(graph, self.total[saved])
+            left[saved[firsts]] = np.maximum(before * remedy.keeps, np.minimum(before, fit.GRAPH_LAUNCH_US))
             lead_in = np.where(remedy.ops, np.minimum(lead_in, fit.GRAPH_LEAD_IN_US), lead_in)
             if remedy.merges:
                 tiny = remedy.ops & (duration < threshold.TINY_KERNEL_US)
@@ -165,7 +175,7 @@ class _Costs:
             dispatch[0] = max(dispatch[0] - fit.COLD_START_US, min(dispatch[0], fit.QUEUING_CALL_US))
         return replace(
             replay,
-            dispatch=dispatch + np.minimum(left, cost),
+            dispatch=dispatch + left,
             own=replay.own - self.own * calls,
             work=replay.work - self.work * calls,
             duration=duration,

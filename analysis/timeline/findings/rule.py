@@ -1,6 +1,6 @@
 """What a rule about a whole program returns."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -55,6 +55,12 @@ def leading(kinds: ArrayLike, weights: ArrayLike, least_share: float = threshold
     totals = pd.Series(np.asarray(weights, float)).groupby(np.asarray(kinds), sort=False).sum()
     heaviest = totals.nlargest(MOST_REMEDIES)
     return list(heaviest.index[heaviest >= min(least_share * totals.sum(), totals.max())])
+
+
+def listed(places: Iterable[str]) -> str:
+    """The first few of some places, each with the space before it."""
+    known = list(dict.fromkeys(filter(None, places)))
+    return " and".join(known[:MOST_REMEDIES] + [" elsewhere"] * (len(known) > MOST_REMEDIES))
 
 
 def figure(metric: str, value: float, unit: str) -> Evidence:

@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike
 
 from stallwise.analysis.findings.calibration import threshold
 from stallwise.analysis.findings.cause import Framework
-from stallwise.analysis.intervals import NEVER, Busy
+from stallwise.analysis.intervals import Busy
 from stallwise.analysis.operators.kernels import Family, family_of
 from stallwise.analysis.operators.work import work_of
 from stallwise.analysis.ownership import XLA_KERNEL, Owner, file_owner
@@ -35,7 +35,7 @@ from stallwise.analysis.timeline.nesting import operator_of_ops
 from stallwise.analysis.timeline.scope import Scope
 from stallwise.analysis.timeline.work import busy_of, hashed, looked_up
 from stallwise.schemas.counters import Device
-from stallwise.schemas.timeline import NO_ROW, CallKind, Overhead, StackFrame, Timeline
+from stallwise.schemas.timeline import NO_ROW, RANGE_COLUMNS, CallKind, Overhead, StackFrame, Timeline
 from stallwise.schemas.units import clip
 
 # Thresholds
@@ -188,13 +188,11 @@ class TypicalStep:
 
     def with_frame(self, pattern: re.Pattern[str], stacks: ArrayLike) -> Mask:
         """Which stacks have a frame that matches, written as "file function"."""
-        matching = [
-            stack
-            for stack in np.unique(stacks).tolist()
-            if stack != NO_ROW
-            if any(pattern.search(f"{frame.file} {frame.function}") for frame in self.scope.timeline.stacks[stack])
-        ]
-        return np.isin(stacks, matching)
+        frames = {stack: self.scope.timeline.stacks[stack] for stack in np.unique(stacks).tolist() if stack != NO_ROW}
+        matching = {
+            frame for frame in set().union(*frames.values()) if pattern.search(f"{frame.file} {frame.function}")
+        }
+        return np.isin(stacks, [stack for stack, own in frames.items() if matching and not matching.isdisjoint(own)])
 
     def in_operator(self, pattern: re.Pattern[str], operators: ArrayLike) -> Mask:
         """Which rows of `operators` have a name that matches, or lie inside one that has."""
@@ -281,20 +279,27 @@ class TypicalStep:
         times_ns = stretches.within(self.spans["start_ns"].to_numpy(), self.spans["end_ns"].to_numpy())
         return self.spans["stack"].to_numpy(), times_ns / 1e3
 
+    @cached_property
+    def _labels(self) -> pd.DataFrame:
+        """This step's operators and ranges."""
+        timeline, (origin, end) = self.scope.timeline, self.window_ns
+        table = pd.concat(each[list(RANGE_COLUMNS)] for each in (timeline.operators, timeline.ranges))
+        return table[(table["process"] == self.scope.process) & (table["end_ns"] > origin) & (table["start_ns"] < end)]
+
     def labelled(self, pattern: re.Pattern[str]) -> Busy:
         """When an operator or a range of this step has a name that matches."""
-        found, (origin, end) = NEVER, self.window_ns
-        for table in (self.scope.timeline.operators, self.scope.timeline.ranges):
-            own = table[
-                (table["process"] == self.scope.process) & (table["end_ns"] > origin) & (table["start_ns"] < end)
-            ]
-            found |= busy_of(own[own["name"].isin(list(filter(pattern.search, own["name"].unique())))])
-        return found
+        names = self._labels["name"]
+        return busy_of(self._labels[names.isin(list(filter(pattern.search, names.unique())))])
+
+    @cached_property
+    def _texts(self) -> set[str]:
+        stacks = np.setdiff1d(np.append(self.spans["stack"], self.calls["stack"]), NO_ROW).tolist()
+        frames: set[StackFrame] = set().union(*(self.scope.timeline.stacks[stack] for stack in stacks))
+        return {*(f"{frame.file} {frame.function}" for frame in frames), *self._labels["name"].unique()}
 
     def shows(self, pattern: re.Pattern[str]) -> bool:
         """Whether a frame, an operator or a range of this step matches."""
-        stacks = np.union1d(self.spans["stack"], self.calls["stack"])
-        return bool(self.with_frame(pattern, stacks).any() or self.labelled(pattern))
+        return any(map(pattern.search, self._texts))
 
     def at_frame(self, frame: StackFrame | None) -> str:
         """Words for a place, with a space before them; none if it is not known."""

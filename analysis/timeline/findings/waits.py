@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from stallwise.analysis.ownership import Owner, file_owner
-from stallwise.analysis.timeline.findings.replay import Mask
+from stallwise.analysis.timeline.findings.replay import Mask, Times
 from stallwise.analysis.timeline.findings.step import TypicalStep
 from stallwise.schemas.timeline import NO_ROW, Timeline
 
@@ -63,20 +63,27 @@ def _named(timeline: Timeline, stack: int, operators: str, function: str, read: 
     if frames and not frames[0].file and frames[0].function in _METHODS:
         call = f".{frames[0].function}()"
     elif any(map(_SYNCHRONIZE.search, inner)):
-        kinds, call = ["explicit"], "torch.cuda.synchronize()"
+        call = "torch.cuda.synchronize()"
     else:
         call = operators.partition(" ")[0] or (function if read == 0 else "") or "a copy to the host"
     return kinds[0], call, Owner.LIBRARY in owners[: len(inner)] and not has_option
 
 
+def _bytes_read(step: TypicalStep) -> Times:
+    """For each call, the size of the last copy to the host that it makes or waits for."""
+    replay, rows = step.replay, np.arange(len(step.calls))
+    sizes = np.bincount(replay.call, np.where(step.of_family("download"), step.ops["bytes"], 0), len(rows))
+    # AMD's profilers record no work for some small copies.
+    unseen = step.calls_of_kind("copy") & ~replay.calls_of(np.ones(len(step.ops), bool))
+    sizes = np.where(unseen, np.nan, sizes)
+    latest = np.maximum.accumulate(rows * (sizes != 0))
+    waited = np.append(NO_ROW, np.maximum.accumulate(np.where(replay.waits, rows, NO_ROW))[:-1])
+    return np.where(step.with_their_waits(sizes != 0) | (latest > waited), sizes[latest], 0)
+
+
 def named_waits(step: TypicalStep, waits: Mask) -> pd.DataFrame:
     """For some of the step's calls: `kind`, which is a case of host_sync or `value`, `call`, `in_library`, `stack`."""
-    timeline, downloads = step.scope.timeline, step.of_family("download")
-    read = pd.Series(np.bincount(step.replay.call, np.where(downloads, step.ops["bytes"], 0), len(waits)))
-    # The call that waits often follows the one that copies.
-    queued = step.replay.calls_of(downloads)
-    latest = np.maximum.accumulate(np.arange(len(waits)) * queued)
-    calls = step.calls.assign(read=np.where(step.with_their_waits(queued), read[latest], 0))[waits]
+    timeline, calls = step.scope.timeline, step.calls.assign(read=_bytes_read(step))[waits]
     chains = {
         row: "".join(f"{name} " for name in reversed(list(_operators(timeline, row))))
         for row in calls["operator"].unique().tolist()

@@ -163,9 +163,22 @@ def test_every_kind_of_wait_that_the_gain_counts_is_in_the_fix():
     def step(program):
         waiting(("clip", 5), "aten::is_nonzero", *ITEM, size=1)(program)
         waiting(("score", 7), *ITEM)(program)
+        waiting(("score", 8), *ITEM)(program)
 
     fix = finding("host_sync", step).fix
-    assert "truth value is read back at main.py:5" in fix and "main.py:7 (aten::item)" in fix
+    assert "truth value is read back at main.py:5" in fix and "main.py:7 and at main.py:8 (aten::item)" in fix
+
+
+@pytest.mark.parametrize("recorded", [True, False])
+def test_a_wait_for_an_earlier_copy_is_not_simply_to_be_dropped(recorded):
+    def step(program):
+        program.layers(25)
+        program.copy("to_host", bytes=4, pageable=0) if recorded else program.call("hipMemcpyAsync", 5)
+        program.kernel(GEMM, 1000)
+        with program.inside("torch/cuda/__init__.py synchronize"):
+            program.sync()
+
+    assert finding("host_sync", step).fix.startswith("Keep on the GPU what is read back")
 
 
 def test_a_wait_that_generate_needs_is_not_to_be_dropped():
@@ -222,7 +235,7 @@ def test_the_frameworks_way_to_a_launch_is_not_the_programs_own_work():
                 program.layers(1)
 
     (only,) = diagnosed(step).findings
-    assert (only.cause, only.wall_speedup > 20) == ("launch_overhead", True)
+    assert (only.cause, only.wall_speedup > 5) == ("launch_overhead", True)
 
 
 MOVER = "accelerate/data_loader.py __iter__"
@@ -357,6 +370,27 @@ def with_grids(sizes):
 def test_what_is_in_a_graphs_way_comes_first(step, said):
     first, graph = finding("launch_overhead", step).fix.split(". ")
     assert said in first and "first" in first and "reduce-overhead" in graph
+
+
+def test_every_line_that_waits_inside_the_model_is_named():
+    def midway(program):
+        for line, operators in ((16, ["aten::is_nonzero", *ITEM]), (17, ["aten::index", "aten::nonzero"])):
+            with program.inside(("gate", line), *operators):
+                program.read()
+
+    fix = finding("launch_overhead", training(midway)).fix
+    assert "at main.py:16 (aten::is_nonzero) and at main.py:17 (aten::index), so first" in fix
+
+
+def test_a_graphed_model_still_costs_the_host_something():
+    def step(program):
+        with program.inside(GENERATE, MODULE):
+            program.layers(100)
+        with program.inside(GENERATE):
+            program.read(1)
+
+    # 4 ms of launches leave 0.4, and then 0.4 on the GPU.
+    assert finding("launch_overhead", step).wall_speedup == pytest.approx(5, rel=0.05)
 
 
 def test_two_shapes_in_turn_are_no_obstacle():
