@@ -98,7 +98,8 @@ WORK_CAUSES = (
         cases={
             "thin": {
                 "native": "Do these products in fewer, larger calls: concatenate the matrices that share a factor, "
-                "stack independent ones into one batched product, or raise the batch size.",
+                "stack independent ones into one batched product, or raise the batch size. If the inner size is long, "
+                "cut it into a batch, and sum the results.",
             },
             "attention_shape": {
                 "torch": "Give scaled_dot_product_attention tensors of four dimensions, [batch, heads, length, size], "
@@ -116,6 +117,11 @@ WORK_CAUSES = (
             "attention_mask": {
                 "torch": "If the mask is only causal, pass is_causal=True in its place. Otherwise try cuDNN's kernel, "
                 "which takes a mask: with torch.nn.attention.sdpa_kernel(SDPBackend.CUDNN_ATTENTION).",
+            },
+            "attention_in_transformers": {
+                "torch": "transformers makes a mask where a batch is padded, or attention has a window. Give it "
+                "batches without padding, or install flash-attn and load the model with "
+                'attn_implementation="flash_attention_2".',
             },
             "attention_switched_off": {
                 "torch": "Allow the fused back ends: look for an sdpa_kernel() around this call, or for a "

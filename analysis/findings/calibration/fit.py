@@ -53,27 +53,36 @@ NARROWER_SHARE = 0.5  # of the bytes that are left in a narrower type
 QUEUING_CALL_US = 5.0  # what a call costs that only queues work
 COLD_START_US = 200.0  # the first operators of a traced step take this much longer than the same ones later in it
 
-# 16 bits. Fitted to nanoGPT under autocast on an H200, which gains 2.22 times over TF32.
-LEAST_NARROWING_GAIN = 2.2  # of a product: twice the peak, and kernels that come nearer to it
-FLASH_OVER_FP32 = 6.0  # a flash kernel, over the memory-efficient one in float32
+# What follows is fitted to the programs of docs/accuracy.md, on an H200 with PyTorch 2.11.
+USUAL_HOST_SHARE = 0.8  # of its estimated time: 0.6 to 0.9 in four programs whose true cost is known
+
+# 16 bits: nanoGPT, ResNet-50 and a plain CNN under autocast
+LEAST_NARROWING_GAIN = 2.3  # of a product: twice the peak, and kernels that come nearer to it
+FLASH_OVER_FP32 = 7.0  # a flash kernel, over the memory-efficient one in float32
 NARROWED_STREAM_GAIN = 1.5  # of elementwise kernels and copies; a residual stream and the gradients stay wide
-CASTS_PER_PRODUCT = 1.0
+NARROW_NCHW_NORM_COSTS = 1.3  # times its time in float32
+CAST_CALL_US = 10.0  # on the host, for each product
 CAST_BYTES_SHARE = 0.3  # of a product's bytes, that its casts move
 STREAMING_SHARE = 0.5  # of a product's time that moving its bytes would take, where they are not known
 
-# Attention
+# Attention: a causal transformer of length 1,024 on each back end, and nanoGPT in float32
 FLASH_REACHES = 0.3  # of the 16-bit matrix peak
-FP32_FUSED_REACHES = 0.6  # of the vector peak
-FLASH_KEEPS, FP32_FUSED_KEEPS = 0.2, 0.45  # of written-out attention's time, where its shapes are not known
-FLASH_OVER_EFFICIENT = 1.8
+FP32_FUSED_REACHES = 0.4  # of the vector peak
+FLASH_KEEPS, FP32_FUSED_KEEPS = 0.15, 0.45  # of written-out attention's time, where its shapes are not known
+FLASH_OVER_EFFICIENT = 2.4
 ATTENTION_TILE = 64  # queries and keys
 
-# Fusing and layout. Fitted to torch.compile on nanoGPT, ResNet-50 and a LoRA run, and channels_last on ResNet-50.
+# Fusing: torch.compile on nanoGPT, ResNet-50, a LoRA run, a gated MLP, a GCN and a small GPT that the host bounds
 BANDWIDTH_REACHED = 0.85  # of the peak, by PyTorch's vectorised kernels
-FUSED_KEEPS, FUSED_TRAINING_KEEPS = 0.05, 0.2  # of all but a chain's largest kernel; training saves some results
-FUSED_NORM_KEEPS = 0.6
-NHWC_NORM_KEEPS = 0.62
+FUSED_KEEPS, FUSED_TRAINING_KEEPS = 0.02, 0.18  # of all but a chain's largest kernel; training saves some results
+FUSED_NORM_KEEPS = 0.7
+FUSED_SCATTER_KEEPS = 0.28  # of a chain from a gather to a scatter, whose atomics remain
+COMPILED_LAUNCH_COSTS = 3  # as much of the host's time as this many eager ones
 
-# Products of a bad shape
+# Layout: channels_last on ResNet-50 and the plain CNN
+BATCH_NORM_PASSES = 1.8  # in NHWC, times the time to move its bytes once
+NHWC_KEEPS = 0.6  # of pooling, and of a batch norm whose bytes are not known
+
+# Products of a bad shape: a vocabulary of 50,257 gains 6.5 times when padded, and one of 50,258 gains 3
 ALIGNMENT_GAIN = 4.0  # where shapes are not known
 PADDED_MULTIPLE = 64

@@ -27,3 +27,4 @@ ALIGNED_ELEMENTS = 8  # of 16 bits, in the widest access
 IMAGE_DIMENSIONS = ATTENTION_DIMENSIONS = 4  # fewer have no channels_last, and others no fused attention
 FLASH_HEAD_SIZE = 256  # the largest that it takes
 RECOMPUTED_ATTENTION = 1.25  # backward, a fused kernel computes the scores again: five products in place of four
+CAUSAL_SHARE = 0.5  # of the scores

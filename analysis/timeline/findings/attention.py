@@ -12,8 +12,9 @@ from stallwise.analysis.roofline.peaks import peak_tflops
 from stallwise.analysis.timeline.findings.gpu_work import in_role, of_width, operators_around, share_of, sizeable
 from stallwise.analysis.timeline.findings.replay import Mask, Replay, Rows, Times
 from stallwise.analysis.timeline.findings.step import TypicalStep
-from stallwise.schemas.timeline import Tensor
+from stallwise.schemas.timeline import NO_ROW, Tensor
 
+_CAUSAL = re.compile(r"masked_fill|triu_tril")  # most masks that are made so
 _MATH_OPERATOR = re.compile(r"_scaled_dot_product_attention_math")
 _MATH_FRAME = re.compile(r" (scaled_dot_product_attention|sdpa_attention_forward)$")
 _LINEAR_OPERATOR, _LINEAR_FRAME = re.compile(r"^aten::(linear|addmm)$"), re.compile(r"torch/nn/modules/linear\.py ")
@@ -62,6 +63,14 @@ def unfused_attention(step: TypicalStep) -> Unfused:
     # Only the math back end's softmax guards against rows that are all masked.
     math_signs = step.named(lambda name: "isneginf" in name)
     math_signs |= step.in_operator(_MATH_OPERATOR, operators) | step.with_frame(_MATH_FRAME, stacks)
+    causal = step.named(lambda name: bool(_CAUSAL.search(name)))
+    # A batched product needs its heads in order, and the math back end also scales, casts and makes a mask.
+    line = np.where((operators != NO_ROW) | math_signs, stacks, NO_ROW)
+
+    def goes_with(op: int, product: int) -> bool:
+        free = 0 <= op < count and between[op] and not (run[op] or products[op] or softmax[op])
+        return bool(free and (copies[op] or line[op] == line[product] != NO_ROW))
+
     done, pending = step.work["flops"].to_numpy(float), list[tuple[float, bool]]()
     for number, place in enumerate(np.flatnonzero(softmax[anchors]).tolist(), 1):
         reach = 2 if (is_backward := backward[anchors[place]]) else 1
@@ -69,14 +78,17 @@ def unfused_attention(step: TypicalStep) -> Unfused:
         if not reach <= place < len(anchors) - reach or not batched[sides := np.delete(around, reach)].all():
             continue
         first, end = int(around[0]), int(around[-1]) + 1
+        while goes_with(first - 1, around[0]):
+            first -= 1
+        while goes_with(end, around[-1]):
+            end += 1
         if is_backward and pending:  # the backward pass meets them in reverse
             tiled, is_math = pending.pop()
-        elif not is_backward and (share := _tiled_share(step, first, int(anchors[place]))):
-            pending.append((tiled := share, is_math := bool(math_signs[first:end].any())))
+        elif not is_backward and (share := _tiled_share(step, int(around[0]), int(anchors[place]))):
+            tiled = share * (hardware.CAUSAL_SHARE if causal[first:end].any() else 1)
+            pending.append((tiled, is_math := bool(math_signs[first:end].any())))
         else:
             continue
-        while first and copies[first - 1] and not run[first - 1]:  # a batched product needs its heads in order
-            first -= 1
         run[first:end], forward[first:end], on_math[first:end] = number, not is_backward, is_math
         flops[first:end] = done[sides].sum() * tiled * (hardware.RECOMPUTED_ATTENTION if is_backward else 1)
     return Unfused(run, forward, on_math, flops)

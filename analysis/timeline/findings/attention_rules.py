@@ -31,6 +31,7 @@ _OWNERS = {
     "attention_weights": re.compile(r"torch/nn/functional\.py multi_head_attention_forward$"),
     "eager_attention": re.compile(r"transformers/models/.* eager_attention_forward$"),
 }
+_TRANSFORMERS = re.compile(r"transformers/.* sdpa_attention_forward$")
 _EFFICIENT_IN_16_BITS = re.compile(r"fmha_cutlass[FB]_b?f16")
 _KEYWORDS = ["FlashAttention", "scaled_dot_product_attention"]
 
@@ -94,6 +95,9 @@ def _obstacle(step: TypicalStep, op: int, on_math: bool) -> tuple[str | None, st
 
 def _slow_back_end(step: TypicalStep, ops: Mask, forward: Mask, fixed: Replay, on_math: bool) -> Candidate | None:
     case, reason = _obstacle(step, longest(step, forward), on_math)
+    if case != "attention_switched_off" and step.mentions(_TRANSFORMERS, step.ops["stack"], forward):
+        # The user cannot edit that call. In 32 bits their only way to a flash kernel is the finding on precision.
+        case = case and "attention_in_transformers" if has_narrow_inputs(step, ops) else None
     if not case:
         return None
     place = step.place_of(step.ops["stack"], step.replay.duration * forward)

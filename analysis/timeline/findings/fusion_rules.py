@@ -12,6 +12,7 @@ from stallwise.analysis.timeline.findings.gpu_work import (
     duration_of,
     in_role,
     library_conversions,
+    nhwc_durations,
     share_of,
     sizeable,
     streaming_us,
@@ -57,54 +58,59 @@ def chains_of(step: TypicalStep) -> Chains:
     )
 
 
+def _messages(step: TypicalStep, chains: Chains) -> Mask:
+    """The chains that gather a row for each index, and scatter those rows again."""
+    gathers, scatters = (chains.total(in_role(step, role) & sizeable(step)) > 0 for role in ("gather", "scatter"))
+    return np.asarray(gathers & scatters)
+
+
 def _fused_us(step: TypicalStep, chains: Chains) -> Times:
     """Of each operation's chain: what its largest kernel has to move, and the others' own inputs and outputs."""
     duration, norms = step.replay.duration, in_role(step, "batch_norm", "norm")
-    moving = np.fmin(streaming_us(step), duration)
-    alone = np.where(norms, duration * fit.FUSED_NORM_KEEPS, np.where(in_role(step, "scatter"), duration, moving))
+    alone = np.select(
+        [norms, in_role(step, "scatter")],
+        [duration * fit.FUSED_NORM_KEEPS, duration],
+        np.fmin(streaming_us(step), duration),
+    )
     largest = pd.Series(alone * chains.members).groupby(chains.number).transform("max").to_numpy()
     needed = np.maximum(largest, chains.total(alone * norms))
-    keeps = fit.FUSED_TRAINING_KEEPS if trains(step) else fit.FUSED_KEEPS
-    return np.asarray(needed + keeps * (chains.total(alone) - needed))
+    fused = needed + (fit.FUSED_TRAINING_KEEPS if trains(step) else fit.FUSED_KEEPS) * (chains.total(alone) - needed)
+    return np.where(_messages(step, chains), chains.total(duration) * fit.FUSED_SCATTER_KEEPS, fused)
 
 
 def unfused_kernels(step: TypicalStep) -> Candidate | None:
-    replay, chains, attention = step.replay, chains_of(step), unfused_attention(step).ops
-    members = chains.members
-    left = np.divide(
-        _fused_us(step, chains), total := chains.total(replay.duration), np.ones(len(total)), where=total > 0
-    )
-    saved = replay.duration * (1 - left) * members
+    replay, chains = step.replay, chains_of(step)
+    members, total = chains.members, chains.total(replay.duration)
+    saved = replay.duration * (1 - np.divide(_fused_us(step, chains), total, np.ones(len(total)), where=members))
     # Attention has a better fix than this one, and so have launches where they alone hold the time.
-    if saved[~attention].sum() <= max(threshold.MUCH * saved.sum(), threshold.TRACE * step.time_us):
+    if saved[~unfused_attention(step).ops].sum() <= max(threshold.MUCH * saved.sum(), threshold.SLIGHT * step.time_us):
         return None
-    first = np.zeros(len(members), bool)
-    first[np.flatnonzero(members)[np.unique(chains.number[members], return_index=True)[1]]] = True
-    fixed = replay.with_durations(members, replay.duration * left)
-    fixed = fixed.without_calls(replay.calls_of(members & ~first & ~step.replayed))
-    place = step.place_of(step.ops["stack"], saved)
+    position = pd.Series(members).groupby(chains.number).cumsum().to_numpy() * members
+    kept = fit.COMPILED_LAUNCH_COSTS if step.framework == "torch" else 1
+    fixed = replay.with_durations(members, replay.duration - saved)
+    fixed = fixed.without_calls(replay.calls_of((position > kept) & ~step.replayed))
+    place, count = step.place_of(step.ops["stack"], saved), int((position == 1).sum())
     mechanism = (
         f"{members.sum():,} memory-bound kernels follow one another, for {duration_of(step, members)} of a step. Each "
         "writes a whole array to memory, which the next reads back."
     )
-    gathers, scatters = (chains.total(in_role(step, role) & sizeable(step)) > 0 for role in ("gather", "scatter"))
-    case, during = None, members
+    case, conversions = None, library_conversions(step) & (step.framework == "torch") & step.device.traits.picks_nhwc
     if share_of(step, step.compiled) > threshold.TRACE:
         case = "compiled"
-    elif saved[gathers & scatters].sum() > threshold.MOST * saved.sum():
+    elif saved[_messages(step, chains)].sum() > threshold.MOST * saved.sum():
         case = "scatter"
         mechanism += " Most of that gathers a row for each index, and scatters those rows again."
-    elif share_of(step, conversions := library_conversions(step)) > threshold.SLIGHT and step.device.traits.picks_nhwc:
-        fixed, during = fixed.with_durations(conversions, 0.0), members | conversions
+    elif share_of(step, conversions) > threshold.SLIGHT:
+        fixed = fixed.with_durations(~members, nhwc_durations(step))
         mechanism += f" Compiling also saves the {duration_of(step, conversions)} in which convolutions change layout."
     return Candidate(
         cause="unfused_kernels",
         case=case,
         fixed=fixed,
         place=place,
-        during=step.running(during),
-        occurrences=int(first.sum()),
-        evidence=[*time_evidence(step, members, "chained kernels"), figure("chains", first.sum(), "chains")],
+        during=step.running(fixed.duration < replay.duration),
+        occurrences=count,
+        evidence=[*time_evidence(step, members, "chained kernels"), figure("chains", count, "chains")],
         mechanism=mechanism + place.share_note,
         keywords=["kernel fusion", "memory-bound", *(["sparse product"] if case == "scatter" else [])],
         measured=False,

@@ -105,3 +105,11 @@ def library_conversions(step: TypicalStep) -> Mask:
             is_last = bool(image.strides and image.strides[1] == 1 < image.shape[1])
             conversions[op] = len(image.shape) >= hardware.IMAGE_DIMENSIONS and not is_last
     return conversions
+
+
+def nhwc_durations(step: TypicalStep) -> Times:
+    """Of the operations whose kernels change with the layout, and the others' own. Their gain on AMD is not known."""
+    duration, norms, pools = step.replay.duration, in_role(step, "batch_norm"), in_role(step, "pool")
+    by_bytes = streaming_us(step) * fit.BATCH_NORM_PASSES
+    faster = np.where(norms & ~np.isnan(by_bytes), np.fmin(by_bytes, duration), duration * fit.NHWC_KEEPS)
+    return np.where((norms | pools) & step.device.traits.picks_nhwc, faster, duration * ~library_conversions(step))

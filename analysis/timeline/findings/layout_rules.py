@@ -13,6 +13,7 @@ from stallwise.analysis.timeline.findings.gpu_work import (
     in_role,
     library_conversions,
     longest,
+    nhwc_durations,
     of_width,
     operators_around,
     share_of,
@@ -96,20 +97,21 @@ def layout_copies(step: TypicalStep, kind: CopyKind) -> Candidate | None:
 
 def channels_last(step: TypicalStep) -> Candidate | None:
     replay, conversions = step.replay, library_conversions(step)
-    norms = in_role(step, "batch_norm") & step.device.traits.picks_nhwc  # elsewhere their gain is not known
     # Eager group norms convert their input back, so the copies would only move.
     group_norms = step.named(lambda name: "GroupNorm" in name or "RowwiseMoments" in name)
     if share_of(step, conversions) < max(threshold.SLIGHT, share_of(step, group_norms)):
         return None
-    fixed = replay.with_durations(conversions, 0.0).with_durations(norms, replay.duration * fit.NHWC_NORM_KEEPS)
-    place = step.place_of(step.ops["stack"], replay.duration * conversions)
-    besides = f" Batch norms, which take {duration_of(step, norms)}, are faster in NHWC too." if norms.any() else ""
+    durations = nhwc_durations(step)
+    changed = durations < replay.duration
+    place, besides = step.place_of(step.ops["stack"], replay.duration * conversions), ""
+    if (others := changed & ~conversions).any():
+        besides = f" Batch norms and pooling, which take {duration_of(step, others)}, are faster in NHWC too."
     return Candidate(
         cause="layout_copies",
         case="channels_last" if step.device.traits.picks_nhwc else "channels_last_on_request",
-        fixed=fixed,
+        fixed=replay.with_durations(changed, durations),
         place=place,
-        during=step.running(conversions | norms),
+        during=step.running(changed),
         occurrences=int(conversions.sum()),
         evidence=time_evidence(step, conversions, "layout conversions"),
         mechanism="The convolution library computes in NHWC, and converts each NCHW tensor there and back, for "

@@ -12,6 +12,7 @@ from stallwise.analysis.timeline.findings.gpu_work import (
     duration_of,
     in_attention_kernel,
     in_role,
+    library_conversions,
     of_width,
     share_of,
     sizeable,
@@ -45,7 +46,7 @@ def _narrowable(step: TypicalStep, width: Width) -> Mask:
 
 
 def _in_16_bits(step: TypicalStep) -> Replay:
-    """The step under autocast. Norms, softmax, losses, sums, indexing and the optimiser stay as they are."""
+    """The step under autocast. Layer norms, softmax, losses, sums, indexing and the optimiser stay as they are."""
     replay, device = step.replay, step.device
     vector, matrix, attention = of_width(step, "vector_fp32"), of_width(step, "matrix_fp32"), in_attention_kernel(step)
     products = (vector | matrix) & ~attention
@@ -59,9 +60,13 @@ def _in_16_bits(step: TypicalStep) -> Replay:
         fit.NARROWED_STREAM_GAIN,
     )
     # Where part of the step is narrow already, so are its activations.
-    streams = (step.of_family("elementwise", "layout") | step.compiled) & ~of_width(step, "narrow").any()
+    streams = step.of_family("elementwise", "layout") | step.compiled | in_role(step, "batch_norm")
+    streams &= ~of_width(step, "narrow").any()
     durations = np.fmax(sped_up(step, gains), streaming_us(step) * products * fit.NARROWER_SHARE)
     fixed = replay.with_durations(vector | matrix | streams, durations)
+    if library_conversions(step).any():
+        slower = streams & in_role(step, "batch_norm")
+        fixed = replace(fixed, duration=np.where(slower, replay.duration * fit.NARROW_NCHW_NORM_COSTS, fixed.duration))
     found = unfused_attention(step)
     if found.on_math.any() and not has_narrow_inputs(step, found.on_math):
         fixed = with_fused_attention(step, fixed, found, found.on_math, narrow=True)
@@ -71,11 +76,10 @@ def _in_16_bits(step: TypicalStep) -> Replay:
     cast = products & ~found.on_math
     moved_us = np.where(np.isnan(known := streaming_us(step)), replay.duration / gains * fit.STREAMING_SHARE, known)
     moved_us *= fit.CAST_BYTES_SHARE * (not in_role(step, "batch_norm", "conversion").any())
-    launches = np.bincount(replay.call, cast & ~step.replayed, len(replay.own)) * fit.CASTS_PER_PRODUCT
     return replace(
         fixed,
-        duration=fixed.duration + cast * (moved_us + hardware.LEAST_LAUNCH_US * fit.CASTS_PER_PRODUCT),
-        dispatch=fixed.dispatch + launches * np.median(replay.dispatch + replay.own),
+        duration=fixed.duration + cast * (moved_us + hardware.LEAST_LAUNCH_US),
+        dispatch=fixed.dispatch + replay.calls_of(cast & ~step.replayed) * fit.CAST_CALL_US,
     )
 
 

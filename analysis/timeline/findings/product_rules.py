@@ -70,9 +70,8 @@ def _reachable_us(step: TypicalStep) -> Times:
     return np.asarray(np.maximum(step.work["flops"].to_numpy(float) / tflops / 1e6, streaming_us(step)))
 
 
-def _slow_products(step: TypicalStep, ops: Mask) -> Iterator[tuple[int, Product]]:
-    slow = step.replay.duration > threshold.FAR_BELOW_ROOF * _reachable_us(step) + hardware.LEAST_LAUNCH_US
-    for op in np.flatnonzero(ops & slow).tolist():
+def _products(step: TypicalStep, ops: Mask) -> Iterator[tuple[int, Product]]:
+    for op in np.flatnonzero(ops).tolist():
         name, inputs = next(iter(operators_around(step, op)), ("", ()))
         matrices = [each for each in inputs if isinstance(each, Tensor) and len(each.shape) > 1]
         # A bias comes before the factors, and a tensor for the result after them.
@@ -88,7 +87,8 @@ def _roof_evidence(step: TypicalStep, ops: Mask, what: str) -> list[Evidence]:
 
 def unaligned_products(step: TypicalStep) -> Candidate | None:
     replay, candidates, reachable = step.replay, _candidates(step), _reachable_us(step)
-    products = {op: each for op, each in _slow_products(step, candidates) if each.unaligned}
+    slow = candidates & (replay.duration > threshold.FAR_BELOW_ROOF * reachable + hardware.LEAST_LAUNCH_US)
+    products = {op: each for op, each in _products(step, slow) if each.unaligned}
     shown = np.isin(np.arange(len(candidates)), list(products))
     ops = shown | (candidates & np.isnan(reachable) & step.named(lambda name: bool(_UNALIGNED_KERNEL.search(name))))
     if not ops.any():
@@ -115,21 +115,21 @@ def unaligned_products(step: TypicalStep) -> Candidate | None:
 
 
 def thin_products(step: TypicalStep) -> Candidate | None:
-    """Only those that repeat, since the fix is to do several in one."""
-    replay, units = step.replay, step.device.units or 0
-    alike: dict[Product, list[int]] = {}
-    for op, product in _slow_products(step, _candidates(step)):
-        if product.tiles < threshold.MOST * units and not product.unaligned:
-            alike.setdefault(product, []).append(op)
-    products = {op: each for each, ops in alike.items() if len(ops) >= threshold.MIN_THIN_PRODUCTS for op in ops}
+    """No small product comes near its roof, so these must be much further from it."""
+    replay, units, reachable = step.replay, step.device.units or 0, _reachable_us(step)
+    slow = _candidates(step) & (replay.duration > threshold.THIN_BELOW_ROOF * reachable + threshold.TINY_KERNEL_US)
+    products = {
+        op: each for op, each in _products(step, slow) if each.tiles < threshold.MOST * units and not each.unaligned
+    }
     ops = np.isin(np.arange(len(step.ops)), list(products))
     if share_of(step, ops) < threshold.NOTABLE:
         return None
     product, place = products[longest(step, ops)], step.place_of(step.ops["stack"], replay.duration * ops)
+    batched = replay.calls_of(ops & np.append(False, ops[:-1]) & ~step.replayed)
     return Candidate(
         cause="slow_operator",
         case="thin",
-        fixed=replay.with_durations(ops, _reachable_us(step) + hardware.LEAST_LAUNCH_US),
+        fixed=replay.with_durations(ops, reachable + hardware.LEAST_LAUNCH_US).without_calls(batched),
         place=place,
         during=step.running(ops),
         occurrences=int(ops.sum()),

@@ -15,6 +15,7 @@ Rows = NDArray[np.int64]
 # Thresholds for fitting the host's time to a step that ran unhindered.
 FIT_TOLERANCE = 0.03
 MIN_HOST_SCALE = 0.1
+INSENSITIVE_SCALE = 0.5
 FIT_ROUNDS = 12
 
 
@@ -93,6 +94,9 @@ class Replay:
             return replace(self, dispatch=dispatch, work=self.work + back * (observed.work - self.work))
 
         if abs(self.step_us() / step_us - 1) <= FIT_TOLERANCE:
+            return self
+        # Where the host hardly matters to the step, a small excess is noise, and says nothing about the host's speed.
+        if step_us < self.step_us() <= (1 + FIT_TOLERANCE) * at(INSENSITIVE_SCALE).step_us():
             return self
         low, high = MIN_HOST_SCALE, 2.0
         # A step that the GPU bounds is reached by any small scale; aim just above, to keep the largest of them.

@@ -12,6 +12,7 @@ Role = Literal[
     "softmax",
     "batch_norm",
     "norm",
+    "pool",  # in NCHW
     "pointwise",  # dropout and losses
     "gather",
     "scatter",
@@ -27,6 +28,7 @@ _ROLES: tuple[tuple[Role, re.Pattern[str]], ...] = (
     ("softmax", re.compile(r"softmax_warp_\w+<(\w+(::\w+)?, ){3}\d+, false|(?<!Log)SoftMax(For|Back)wardEpilogue")),
     ("batch_norm", re.compile(r"cudnn::bn_|cudnn::batchnorm_|MIOpenBatchNorm|at::.*batch_norm_\w+_kernel")),
     ("norm", re.compile(r"at::.*(layer_?norm|GammaBeta|RowwiseMoments|InternalGradients|cuComputeGrad)", re.I)),
+    ("pool", re.compile(r"at::.*max_pool_\w+_nchw")),
     ("pointwise", re.compile(r"at::.*(fused_dropout|nll_loss)")),
     ("scatter", re.compile(r"at::.*(scatter_gather_internal_kernel<true|indexFunc(Large|Small)|indexing_backward)")),
     ("gather", re.compile(r"at::.*(scatter_gather_|gather_kernel|indexSelect|index_elementwise_kernel)")),

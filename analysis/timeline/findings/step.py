@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
-from stallwise.analysis.findings.calibration import threshold
+from stallwise.analysis.findings.calibration import fit
 from stallwise.analysis.findings.cause import Framework
 from stallwise.analysis.intervals import Busy
 from stallwise.analysis.operators.kernels import Family, family_of
@@ -44,7 +44,7 @@ MIN_UNMARKED_STEPS = 3
 MISMATCH = 2.0  # between a step's records and the usual step's time
 FORWARD_SHARE = 0.2  # backward work is about twice its forward work, so this much can account for a whole fault
 LIBRARY_SHARE = 0.2  # of a fault at the user's call, for a library's function to be named with it
-HOST_SCALES = 9  # that are tried
+HOST_SCALES = 5  # that are tried
 NEARLY_ALL = 0.8  # below this share, a finding says how much of it is at the place named
 NAME_CHARACTERS = 60
 
@@ -105,6 +105,10 @@ def heaviest_place(timeline: Timeline, stacks: ArrayLike, weights: ArrayLike) ->
     return Place(frame, share, library=library, module=module)
 
 
+def _step_us_at(replay: Replay, host_scale: float) -> float:
+    return replace(replay.with_host_scaled(host_scale), work=replay.work * host_scale).step_us()
+
+
 @dataclass(eq=False)
 class TypicalStep:
     device: Device
@@ -132,15 +136,14 @@ class TypicalStep:
 
     @cached_property
     def _host_scale(self) -> float:
-        """Behind a busy GPU the step's time only bounds the host's. This is the middle of what it allows."""
-        scales = np.linspace(threshold.LEAST_HOST_SHARE, 1, HOST_SCALES).tolist()
+        """Behind a busy GPU the step's time only bounds the host's, which is usually less than its estimate."""
+        scales: list[float] = np.linspace(fit.USUAL_HOST_SHARE, 1, HOST_SCALES).tolist()
         fits = (1 - FIT_TOLERANCE) * self.time_us
-        least: float = next(each for each in scales if self.replay.with_host_scaled(each).step_us() >= fits)
-        return (1 + least) / 2
+        return next(each for each in scales if _step_us_at(self.replay, each) >= fits)
 
     def after_us(self, fixed: Replay) -> float:
         """The step's time after a fix of the GPU's work, when the host may become the limit."""
-        before, after = (each.with_host_scaled(self._host_scale).step_us() for each in (self.replay, fixed))
+        before, after = (_step_us_at(each, self._host_scale) for each in (self.replay, fixed))
         return self.time_us * after / before if before else self.time_us
 
     @cached_property

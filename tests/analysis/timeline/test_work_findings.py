@@ -124,6 +124,22 @@ def test_a_gpu_without_bfloat16_is_told_of_float16():
     assert "GradScaler" in only.fix
 
 
+def test_a_slow_recorded_step_does_not_make_the_host_seem_fast():
+    """The GPU sets the pace, so a few percent between the steps say nothing about the host."""
+
+    def gain(noise):
+        program = Program(launch_us=70)
+        for index in range(24):
+            program.recording = 10 <= index < 15
+            with program.range("step"):
+                running(*[SGEMM, 100 * (noise if program.recording else 1)] * 50)(program)
+                program.item()
+        profile = program.profile()
+        return program_findings(profile, scope_of(profile), None).findings[0].wall_speedup
+
+    assert gain(1.05) == pytest.approx(gain(1), rel=0.1)
+
+
 def test_a_program_that_is_narrow_in_part_is_told_about_the_rest():
     (only,) = findings_of(running(BF16, 1000, TF32, 1000))
     assert "already runs in 16 bits" in only.fix
@@ -322,6 +338,16 @@ def test_a_mask_keeps_attention_off_a_flash_kernel_that_could_serve(head, found)
         program.launch(EFFICIENT.format("bf16"), 900, "scaled_dot_product_attention", *inputs, bf16(1024, 1024))
 
     assert [(each.cause, "is_causal" in each.fix) for each in findings_of(step)] == [("slow_operator", True)] * found
+
+
+@pytest.mark.parametrize(("product", "fixes"), [(BF16, ["flash_attention_2"]), (TF32, ["autocast"])])
+def test_attention_inside_transformers_gets_a_fix_that_its_user_can_make(product, fixes):
+    def step(program):
+        with program.at("sdpa_attention_forward", 9, f"{TRANSFORMERS}/integrations/sdpa_attention.py"):
+            running(product, 300, SOFTMAX, 300, product, 300)(program)
+
+    found = findings_of(step)
+    assert len(found) == len(fixes) and all(word in each.fix for word, each in zip(fixes, found, strict=True))
 
 
 def head(words, kernel, us):
