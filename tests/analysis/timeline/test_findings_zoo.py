@@ -43,3 +43,17 @@ def test_a_pinned_copy_is_left_to_be_overlapped(programs):
 
 def test_a_harmless_wait_is_no_finding(programs):
     assert findings_of(programs / "harmless_item/before.json") == []
+
+
+@pytest.mark.parametrize(
+    ("program", "measured"),
+    [
+        ("nanogpt", {"wide_precision": 2.22, "unfused_kernels": 1.05}),
+        ("imagenet_j14", {"unfused_kernels": 1.41, "layout_copies": 1.31, "wide_precision": 1.08}),
+        ("lora_trainer", {"matrix_units_idle": 1.45, "unfused_kernels": 1.13}),
+    ],
+)
+def test_kernels_names_alone_give_a_real_programs_gains_in_order(captures, program, measured):
+    found = findings_of(captures / "real" / program / "timeline")
+    assert [each.cause for each in found] == list(measured)
+    assert [each.wall_speedup for each in found] == pytest.approx(list(measured.values()), rel=0.15)
