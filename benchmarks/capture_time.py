@@ -1,7 +1,8 @@
 """How long an answer takes on an NVIDIA GPU, beside the program alone.
 
-The store starts empty, so the first answer also starts a worker and compiles the timeline collector, and the first for
-each program times a copy. An answer is timed before its baseline: a cold file cache cannot flatter the ratio.
+The store starts empty, so the first answer also starts a worker and compiles the timeline collector, the first for
+PyTorch compiles the hook for operators, and the first for each program times a copy. An answer is timed before its
+baseline: a cold file cache cannot flatter the ratio.
 """
 
 import argparse
@@ -39,6 +40,14 @@ def beside_plain_run(name, tool, argv, target):
     return reply, printed
 
 
+def compare_results(reply, printed, pattern):
+    """What the program printed while its operators were recorded, against what it printed alone."""
+    log = next(Path(os.environ["STALLWISE_HOME"]).glob(f"profiles/{reply.profile_id}/**/timeline.log")).read_text()
+    verdict = "the same" if re.search(pattern, log)[0] == re.search(pattern, printed)[0] else "NOT THE SAME"
+    operators = len(stallwise.open_profile(reply.profile_id).timeline.operators)
+    print(f"  with {operators:,} operators recorded, its result is {verdict} (target: the same)")
+
+
 def transpose(folder):
     if not (program := folder / "transpose_slow").exists():
         run(["nvcc", "-O3", "-lineinfo", "-arch=native", ROOT / "examples/transpose_slow.cu", "-o", program])
@@ -51,10 +60,16 @@ def torch_block(folder):
 
 
 def decode(folder):
-    reply, printed = beside_plain_run("decode", stallwise.analyze_timeline, ["python", str(APPS / "decode.py")], 1.5)
+    reply, printed = beside_plain_run("decode", stallwise.analyze_timeline, ["python", str(APPS / "decode.py")], 1.2)
     token_us = float(re.search(r"ms/token (\S+)", printed)[1]) * 1000
     off = f"{reply.step_us:.0f} us, {reply.step_us / token_us - 1:+.1%}" if reply.step_us else "not found"
     print(f"  a token alone takes {token_us:.0f} us; the step is {off} (target: within 15%)")
+    compare_results(reply, printed, r"tokens .*")
+
+
+def training(folder):
+    argv = ["python", str(APPS / "small_gpt.py"), "exact"]
+    compare_results(stallwise.analyze_timeline(command=argv), run(argv), r"loss=\S+")
 
 
 def ncu_full(folder):
@@ -65,7 +80,7 @@ def ncu_full(folder):
     print(f"ncu_full: {full:.1f} s for --set full, {ours:.1f} s to answer: {full / ours:.1f} times sooner (target: 6)")
 
 
-CASES = {case.__name__: case for case in (transpose, torch_block, decode, ncu_full)}
+CASES = {case.__name__: case for case in (transpose, torch_block, decode, training, ncu_full)}
 
 
 def main():

@@ -36,10 +36,10 @@ MAX_DETAIL_CHARACTERS = 160
 
 def _input(value: Any) -> Input:
     if not isinstance(value, list):
-        return value  # type: ignore[no-any-return]
+        return value if isinstance(value, int | float) else None
     if value and isinstance(value[0], str):
-        dtype, shape, *strides = value
-        return Tensor(tuple(shape), _DTYPES.get(dtype, dtype.lower()), tuple(strides[0]) if strides else None)
+        dtype, (shape, *strides) = value[0], [tuple(map(int, sizes)) for sizes in value[1:]]
+        return Tensor(shape, _DTYPES.get(dtype, dtype.lower()), strides[0] if strides else None)
     if all(isinstance(item, int | float) for item in value):
         return tuple(value)
     items = [_ABSENT if item is None else _input(item) for item in value]

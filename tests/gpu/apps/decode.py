@@ -25,7 +25,8 @@ ids = torch.randint(0, 32000, (1, 32), device="cuda")
 for _ in range(3):
     torch.cuda.synchronize()
     t = time.perf_counter()
-    model.generate(ids, max_new_tokens=32, min_new_tokens=32, do_sample=False, pad_token_id=0)
+    tokens = model.generate(ids, max_new_tokens=32, min_new_tokens=32, do_sample=False, pad_token_id=0)
     torch.cuda.synchronize()
     dt = time.perf_counter() - t
+print("tokens", tokens[0, 32:].tolist())
 print(f"ms/token {dt / 32 * 1e3:.3f}")

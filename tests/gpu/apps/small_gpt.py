@@ -1,8 +1,10 @@
 """Trains a small transformer in bfloat16, in one of four ways: eager, compiled, reduce-overhead or graph.
 
-With `count` it prints what FlopCounterMode counts in a step's products.
+With `exact` it trains eagerly and reproducibly, and
+with `count` it prints FlopCounterMode's count of a step's products.
 """
 
+import os
 import sys
 import time
 
@@ -68,6 +70,9 @@ def captured():
     return lambda: graph.replay() or loss
 
 
+if mode == "exact":
+    os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
+    torch.use_deterministic_algorithms(True)
 torch.manual_seed(0)
 model, tokens = Model().to(device), torch.randint(WORDS, (BATCH, TOKENS), device=device)
 optimizer = torch.optim.AdamW(model.parameters(), 1e-4, fused=True, capturable=mode == "graph")
@@ -84,4 +89,4 @@ for _ in range(STEPS):
     start = time.perf_counter()
     loss = run().item()
     times.append(time.perf_counter() - start)
-print(f"loss={loss:.4f} step_ms={1e3 * sorted(times)[STEPS // 2]:.3f}")
+print(f"loss={loss!r} step_ms={1e3 * sorted(times)[STEPS // 2]:.3f}")
