@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from stallwise.analysis.caching import once_each
 from stallwise.analysis.intervals import Busy, Ints, Mask
 from stallwise.analysis.launches.names import short_names
 from stallwise.analysis.timeline.frames import is_in_backward, stack_of_ops
@@ -13,7 +14,7 @@ from stallwise.analysis.timeline.nesting import operator_of_ops, passes_of
 from stallwise.analysis.timeline.scope import Scope
 from stallwise.analysis.timeline.slow_steps import examples_of, kinds_of
 from stallwise.analysis.timeline.wall_time import shares
-from stallwise.analysis.timeline.work import hashed, remembered
+from stallwise.analysis.timeline.work import hashed
 from stallwise.schemas.timeline import NO_ROW, Timeline
 
 SAME_WORK = 1.25  # launches of a kernel whose mean times are within this factor are taken to have the same shapes
@@ -80,7 +81,7 @@ def _stand_ins(scope: Scope) -> pd.DataFrame:
     return pd.DataFrame(columns, work.rows)[count > 0]
 
 
-@remembered
+@once_each
 def gpu_charges(scope: Scope) -> pd.DataFrame:
     """The rows of gpu_ops that stand for all of the analysed process's work in scope, in launch order.
 
@@ -101,7 +102,7 @@ def _idle_in(scope: Scope, windows: Busy, total_ns: float) -> pd.DataFrame:
     return pieces.assign(idle_us=idle_ns * (total_ns / max(idle_ns.sum(), 1)) / 1e3)
 
 
-@remembered
+@once_each
 def idle_charges(scope: Scope) -> pd.DataFrame:
     """idle_pieces where the host was recorded, with idle_us scaled to the idle time of the steps of that kind."""
     idle_ns = 0.0 if scope.lacks_work else shares(scope)["host"] * scope.covered.wall_ns

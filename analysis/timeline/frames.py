@@ -5,10 +5,11 @@ from collections.abc import Callable
 
 import numpy as np
 
+from stallwise.analysis.caching import once_each
 from stallwise.analysis.intervals import Ints, Mask
 from stallwise.analysis.ownership import Owner, file_owner
 from stallwise.analysis.timeline.nesting import passes_of
-from stallwise.analysis.timeline.work import looked_up, remembered
+from stallwise.analysis.timeline.work import looked_up
 from stallwise.schemas.timeline import NO_ROW, StackFrame, Timeline
 from stallwise.schemas.units import clip, shorten
 
@@ -77,7 +78,7 @@ def _waiting_in_backward(timeline: Timeline, calls: Ints) -> Ints:
     return stacks
 
 
-@remembered
+@once_each
 def stack_of_calls(timeline: Timeline) -> Ints:
     """A stack for each call. A backward one gets its forward operator's if known, else that of backward()."""
     operator = timeline.calls["operator"].to_numpy()

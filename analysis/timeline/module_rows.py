@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from stallwise.analysis.intervals import Ints, Mask
+from stallwise.analysis.intervals import Ints
 from stallwise.analysis.operators.generated import generated_family
 from stallwise.analysis.timeline.activities import Activity, innermost_of_stacks
 from stallwise.analysis.timeline.arithmetic import SUMS, counted_work, roofline_pct
@@ -42,13 +42,12 @@ def _instance(timeline: Timeline, stack: int, module: int) -> tuple[object, ...]
     return modules.instances_in(timeline.stacks[stack] if stack != NO_ROW else ()) or modules.paths[module]
 
 
-def _entering(instances: list[tuple[object, ...]], codes: Ints) -> Mask:
-    """Which launches are the first of a module's own since the host was last outside it."""
-    depths, found = np.array([*map(len, instances)], np.int64)[codes], np.zeros(len(codes), bool)
-    for depth in np.unique(depths[depths > 0]).tolist():
+def _visits(instances: list[tuple[object, ...]], codes: Ints) -> Ints:
+    """A number that a module's own launches share for as long as the host stays inside it."""
+    depths, found = np.array([*map(len, instances)], np.int64)[codes], np.zeros(len(codes), np.int64)
+    for depth in np.unique(depths).tolist():
         inside = pd.factorize(pd.Series([each[:depth] for each in instances], dtype=object))[0][codes]
-        own = np.flatnonzero(depths == depth)
-        found[own[np.unique(np.cumsum(np.diff(inside, prepend=NO_ROW) != 0)[own], return_index=True)[1]]] = True
+        found = np.where(depths == depth, np.cumsum(np.diff(inside, prepend=NO_ROW) != 0), found)
     return found
 
 
@@ -63,10 +62,12 @@ def _calls(timeline: Timeline, work: pd.DataFrame) -> "pd.Series[float]":
         module=modules,
         instance=pd.factorize(pd.Series(instances, dtype=object))[0][codes],
         kernel=pd.factorize(timeline.gpu_ops["name"].to_numpy()[work.index])[0],
-        entries=_entering(instances, codes),
+        visit=_visits(instances, codes),
     )
-    by_instance = launches.groupby(["module", "instance"])
-    entries = by_instance["entries"].sum() * by_instance["count"].mean()
+    visits = launches.groupby(["module", "instance", "visit"])["count"].agg(["sum", "size"])
+    # A visit with fewer launches than usual is a piece of a call, of which the rest was recorded elsewhere.
+    usual = visits["size"].groupby(level=[0, 1]).transform("median")
+    entries = (visits["sum"] / visits["size"].clip(lower=usual)).groupby(level=[0, 1]).sum()
     # One that is called again at once, as a recurrent cell is, shows it by repeating all of its kernels.
     repeats = launches.groupby(["module", "instance", "stack", "kernel"])["count"].sum().groupby(level=[0, 1]).min()
     holders = [outer for module in np.unique(modules).tolist() for outer in modules_of(timeline).lineage(module)[:-1]]

@@ -9,9 +9,10 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from stallwise.analysis.caching import once_each
 from stallwise.analysis.intervals import Ints
 from stallwise.analysis.timeline.nesting import passes_of
-from stallwise.analysis.timeline.work import by_identity, looked_up, remembered
+from stallwise.analysis.timeline.work import by_identity, looked_up
 from stallwise.schemas.timeline import NO_ROW, Module, ModulePath, StackFrame, Timeline
 from stallwise.schemas.units import shorten
 
@@ -148,7 +149,7 @@ def _in_whole_model(part: ModulePath, near: ModulePath, whole: Iterable[ModulePa
     return max(alike, key=shared, default=part)
 
 
-@remembered
+@once_each
 def modules_of(timeline: Timeline) -> Modules:
     known: dict[ModulePath, int] = {}
     own, of_calls = (_numbered(table, known) for table in (timeline.operators, timeline.calls))

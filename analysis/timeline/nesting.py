@@ -7,8 +7,9 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
+from stallwise.analysis.caching import once_each
 from stallwise.analysis.intervals import Ints, Mask
-from stallwise.analysis.timeline.work import looked_up, remembered
+from stallwise.analysis.timeline.work import looked_up
 from stallwise.schemas.timeline import NO_ROW, Timeline
 
 _BACKWARD = re.compile(r"^autograd::engine::|Backward\d*$")
@@ -54,7 +55,7 @@ class Passes:
     source: Ints  # the operator whose line and module it is charged to: itself, or a forward one
 
 
-@remembered
+@once_each
 def passes_of(timeline: Timeline) -> Passes:
     operators, forward = timeline.operators, _with_accumulations(timeline)
     # DDP reduces a whole bucket of gradients from the node that happens to fill it.

@@ -3,9 +3,8 @@
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property, wraps
-from typing import Any, TypeVar
-from weakref import WeakKeyDictionary
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -16,22 +15,6 @@ from stallwise.analysis.launches.names import is_collective
 from stallwise.schemas.timeline import NO_ROW, Timeline
 
 LEAST_BATCH_BYTES = 1024
-
-K = TypeVar("K")
-V = TypeVar("V")
-
-
-def remembered(compute: Callable[[K], V]) -> Callable[[K], V]:
-    """Keeps the result for as long as the timeline or the scope that it is about."""
-    known: WeakKeyDictionary[K, V] = WeakKeyDictionary()
-
-    @wraps(compute)
-    def recalled(key: K) -> V:
-        if key not in known:
-            known[key] = compute(key)
-        return known[key]
-
-    return recalled
 
 
 def busy_of(table: pd.DataFrame) -> Busy:

@@ -86,7 +86,8 @@ def _table(scope: Scope, device: Device, group_by: str, modules: list[ModuleTime
     if group_by == "module" and modules:
         return _Table("modules", modules, [row.total_us for row in modules], about_modules(modules))
     sites = call_sites(scope)
-    return _Table("call_sites", sites, [row.gpu_us + row.idle_us for row in sites], about_modules(modules))
+    leader = "" if is_compiled(scope) else about_modules(modules)  # a compiled model's only row names no layer
+    return _Table("call_sites", sites, [row.gpu_us + row.idle_us for row in sites], leader)
 
 
 def _about_grouping(scope: Scope, group_by: str, counts: Counts, modules: list[ModuleTime]) -> list[str]:
@@ -127,9 +128,8 @@ def answer(arguments: TimelineArguments, workspace: Workspace) -> TimelineReply:
         opened.notes.append("The timeline covers every kernel; kernel_filter and launch only pick the one in `next`.")
     steps = to_the_late_rank(opened, time) or (after_program_finding(opened, findings[0]) if findings else [])
     steps += _other_groupings(opened, arguments, counts, bool(modules))
-    if arguments.names_kernel or not (
-        counts.families and findings
-    ):  # else there are better steps than a library's kernel
+    # With operators and a finding, there are better steps to take than one into a library's kernel.
+    if arguments.names_kernel or not (counts.families and findings):
         steps += _into_the_kernel(opened, arguments, time)
 
     def build(rows: int) -> TimelineReply:

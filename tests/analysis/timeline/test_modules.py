@@ -191,3 +191,10 @@ def test_a_compiled_model_is_one_module():
     assert times(by_module(program)) == {"GPT": (100, 0)}
     assert is_compiled(scope_of(program.profile()))
     assert not is_compiled(scope_of(training().profile()))
+
+
+def test_a_module_that_only_copies_has_a_row():
+    program = TorchProgram()
+    with program.module("Net cache:Offload"), program.operator("aten::copy_", (8,), (8,)):
+        program.copy("to_host", 100)
+    assert times(by_module(program)) == {"cache": (100, 0)}
