@@ -118,6 +118,12 @@ def programs(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def with_operators(tmp_path_factory):
+    """The collector's recordings of real training, with operators: a folder for each program, from an H200."""
+    return unpacked("operators", tmp_path_factory)
+
+
+@pytest.fixture(scope="session")
 def torch_python():
     if not (python := os.environ.get("STALLWISE_TEST_TORCH")):
         pytest.skip("STALLWISE_TEST_TORCH does not name an interpreter that has PyTorch")

@@ -88,11 +88,13 @@ def analyze_timeline(
     top_n: int | None = None,
     offset: int | None = 0,
     scope: Literal["steady", "all"] | None = "steady",
+    group_by: Literal["line", "operator", "module"] | None = "line",
     plot: bool | None = False,
 ) -> TimelineReply:
-    """Use to see where a training or inference step's wall time goes, or why GPU utilization is low. Splits it into
-    CPU work and data loading, copies, NCCL communication and GPU time, by phase and by Python line, with causes and
-    gains. Runs the program once, or opens a PyTorch profiler, Nsight Systems (nsys), JAX or rocprofv3 trace."""
+    """Use to see where a training or inference step's wall time goes, which layer is slow, or why GPU utilization
+    or MFU is low. Splits it into CPU work and data loading, copies, NCCL communication and GPU time, by phase and
+    by Python line, with causes and gains. Runs the program once, or opens a PyTorch profiler, Nsight Systems
+    (nsys), JAX or rocprofv3 trace."""
 
 def list_kernels(
     *,
@@ -246,8 +248,8 @@ def roofline(
     plot: bool | None = False,
 ) -> RooflineReply:
     """Use to learn whether a kernel is memory bound or compute bound, and how far it is from the GPU's peak TFLOPS
-    and bandwidth. flops_expr and bytes_expr add what the algorithm needs; with gpu_model, dtype and time_ms they
-    work without a profile."""
+    and bandwidth; on a timeline also MFU. flops_expr and bytes_expr add what the algorithm needs; with gpu_model,
+    dtype and time_ms they work without a profile."""
 
 def diagnose(
     *,

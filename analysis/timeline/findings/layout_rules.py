@@ -36,6 +36,7 @@ _DOES: dict[CopyKind, str] = {
 }
 _CAST = re.compile(r"^aten::_to_copy$")
 _CASTS_ITS_INPUTS = re.compile(r"^aten::(linear|matmul|b?mm|addmm|einsum|conv\w+|scaled_dot_product_attention)$")
+_CASTS_BY_ITSELF = re.compile(r"^aten::(?!(to|_to_copy|copy_|type_as)$)")  # as a loss does under autocast
 _LAYER = re.compile(r"torch/nn/modules/(linear|conv)\.py ")
 _CACHE = re.compile(r"transformers/cache_utils\.py ")
 _BACKWARD = re.compile(r"^autograd::engine::")
@@ -51,14 +52,13 @@ def _copies_of(step: TypicalStep, kind: CopyKind) -> Mask:
     cats, casts = in_role(step, "cat"), in_role(step, "cast") | step.in_operator(_CAST, operators)
     backward = step.in_operator(_BACKWARD, operators) | step.with_frame(_ENGINE, stacks)
     automatic = step.in_operator(_CASTS_ITS_INPUTS, operators) | step.with_frame(_LAYER, stacks)
-    if (
-        trains(step) and of_width(step, "narrow").any()
-    ):  # training needs autocast's casts, which only an operator tells apart
+    # Training needs autocast's casts, which only an operator tells apart.
+    if trains(step) and of_width(step, "narrow").any():
         automatic |= backward | (operators < 0).to_numpy()
     cached = step.with_frame(_CACHE, stacks)
     kinds: dict[CopyKind, Mask] = {
         "copy": ~cats & ~casts,
-        "cast": casts & ~automatic,
+        "cast": casts & ~automatic & ~step.in_operator(_CASTS_BY_ITSELF, operators),
         "autocast": casts & automatic & (not trains(step)),
         "cat": cats & ~cached & ~backward,  # backward, it is the gradient of a split
         "cache": cats & cached,
