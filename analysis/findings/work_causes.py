@@ -178,8 +178,8 @@ WORK_CAUSES = (
         "double_precision",
         "program",
         {
-            "torch": "Keep tensors in float32: drop .double(), and convert NumPy arrays, which are float64, with "
-            ".float().",
+            "torch": "Keep these tensors in float32: convert them with .float() where they are made. A tensor made "
+            "from a NumPy array is usually float64.",
             "jax": "Keep arrays in float32, or turn jax_enable_x64 off.",
             "cupy": "Create arrays with dtype=cupy.float32; the default is float64.",
             "native": "Use float data, and the library's single-precision routines.",

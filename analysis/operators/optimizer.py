@@ -3,7 +3,7 @@
 import numpy as np
 
 from stallwise.analysis.intervals import Ints, Mask
-from stallwise.analysis.timeline.activities import Activity, innermost_of_stacks
+from stallwise.analysis.timeline.activities import Activity, part_of_training
 from stallwise.analysis.timeline.nesting import operator_of_ops
 from stallwise.analysis.timeline.work import busy_of, chosen, looked_up, of_process
 from stallwise.schemas.timeline import NO_ROW, Timeline
@@ -29,10 +29,9 @@ def _in_step_range(timeline: Timeline, backward: Mask) -> Mask:
 
 
 def in_optimizer(timeline: Timeline, backward: Mask) -> Mask:
-    """For each GPU operation. The innermost frame decides, since an optimiser and a pass can each call the other."""
+    """For each GPU operation."""
     stacks = _of_origins(timeline, "stack")
     of_operators = looked_up(timeline.operators["stack"].to_numpy(), operator_of_ops(timeline))
-    among = Activity.OPTIMIZER | Activity.CLOSURE | Activity.MODULE | Activity.BACKWARD
-    told = innermost_of_stacks(timeline, np.where(stacks == NO_ROW, of_operators, stacks), among)
+    told = part_of_training(timeline, np.where(stacks == NO_ROW, of_operators, stacks))
     by_range = _in_step_range(timeline, backward) & ~backward
     return np.where(told == 0, by_range, told == Activity.OPTIMIZER)

@@ -103,8 +103,9 @@ def of_stacks(timeline: Timeline, stacks: Ints) -> Ints:
     return np.array(found, np.int64)[codes]
 
 
-def innermost_of_stacks(timeline: Timeline, stacks: Ints, among: Activity) -> Ints:
-    """For each stack, those of the activities that its innermost frame with any of them shows; or 0."""
+def part_of_training(timeline: Timeline, stacks: Ints) -> Ints:
+    """For each stack, which of these its innermost frame with any of them shows; or 0. Each can call the others."""
+    among = Activity.OPTIMIZER | Activity.CLOSURE | Activity.MODULE | Activity.BACKWARD
     codes, distinct = pd.factorize(stacks)
     frames = (() if stack == NO_ROW else timeline.stacks[stack] for stack in distinct.tolist())
     found = [next(filter(None, (_in_frame(frame) & among.value for frame in each)), 0) for each in frames]

@@ -7,7 +7,7 @@ import pandas as pd
 
 from stallwise.analysis.intervals import Ints
 from stallwise.analysis.operators.generated import generated_family
-from stallwise.analysis.timeline.activities import Activity, innermost_of_stacks
+from stallwise.analysis.timeline.activities import Activity, part_of_training
 from stallwise.analysis.timeline.arithmetic import SUMS, counted_work, roofline_pct
 from stallwise.analysis.timeline.charges import gpu_charges, idle_charges
 from stallwise.analysis.timeline.gaps import host_modules
@@ -93,8 +93,7 @@ def _work_by_name(scope: Scope, device: Device) -> pd.DataFrame:
 
 def _idle_by_name(scope: Scope) -> "pd.Series[float]":
     idle = idle_charges(scope)
-    among = Activity.OPTIMIZER | Activity.CLOSURE | Activity.MODULE | Activity.BACKWARD
-    doing = innermost_of_stacks(scope.timeline, idle["stack"].to_numpy(), among)
+    doing = part_of_training(scope.timeline, idle["stack"].to_numpy())
     names = modules_of(scope.timeline).names[host_modules(scope, idle)]
     names = np.where(doing == Activity.OPTIMIZER, OPTIMIZER, np.where(pd.isna(names), NO_MODULE, names))
     return idle["idle_us"].groupby(names).sum()

@@ -1,8 +1,10 @@
 """What the rules about the GPU's work share."""
 
 import re
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from stallwise.analysis.caching import once_each
 from stallwise.analysis.findings.calibration import fit, hardware, threshold
@@ -78,12 +80,20 @@ def streaming_us(step: TypicalStep) -> Times:
     return np.asarray(step.work["bytes"].to_numpy(float) / (gbps * fit.BANDWIDTH_REACHED * 1e3))
 
 
+@once_each
+def _operator_columns(step: TypicalStep) -> list[NDArray[Any]]:
+    """Looking one value up in a table is slow."""
+    table = step.scope.timeline.operators
+    return [column.to_numpy() for column in (step.ops["operator"], table["name"], table["inputs"], table["parent"])]
+
+
 def operators_around(step: TypicalStep, op: int) -> list[tuple[str, tuple[Input, ...]]]:
     """The names and inputs of the operators that launched an operation, innermost first."""
-    table, row, found = step.scope.timeline.operators, int(step.ops["operator"].iat[op]), []
+    launchers, names, inputs, parents = _operator_columns(step)
+    row, found = launchers[op], []
     while row != NO_ROW:
-        found.append((table["name"].iat[row], table["inputs"].iat[row] or ()))
-        row = table["parent"].iat[row]
+        found.append((names[row], inputs[row] or ()))
+        row = parents[row]
     return found
 
 
