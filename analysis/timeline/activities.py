@@ -9,7 +9,7 @@ import pandas as pd
 
 from stallwise.analysis.intervals import Busy, Ints, Mask
 from stallwise.analysis.timeline.turns import Turns
-from stallwise.analysis.timeline.work import Work, busy_of, chosen, looked_up, of_process
+from stallwise.analysis.timeline.work import Work, busy_of, by_identity, chosen, looked_up, of_process
 from stallwise.schemas.timeline import NO_ROW, StackFrame, Timeline
 
 MOST = 0.5
@@ -220,6 +220,23 @@ class Activities:
         spans, (first, last) = of_process(timeline.host_spans, work.process), work.launch_ns[turns.firsts[[0, -1]]]
         during = (spans["thread"] == timeline.calls["thread"].iloc[call]) & spans["start_ns"].between(first, last)
         return bool((of_stacks(timeline, chosen(spans, during)["stack"].to_numpy()) & Activity.MODULE).all())
+
+    def goes_through_layers(self, turns: Turns) -> bool:
+        """Whether the same launch comes from another module in each turn. In steps, it comes from the same one."""
+        work, own = self.work, turns.submissions
+        modules = np.append(work.timeline.calls["module"].to_numpy(), np.array([None]))[work.call[own]]
+        launches = pd.DataFrame(
+            {
+                "turn": np.repeat(np.arange(len(turns)), turns.lengths),
+                "kernel": work.identity[own],
+                "stack": self._stacks[own],
+            }
+        )[named := pd.notna(modules)]
+        if launches.empty or not work.timeline.exact_lines:  # a trace's modules have only their classes
+            return False
+        launches = launches.assign(module=by_identity(modules[named])[1]).drop_duplicates()
+        again = launches.duplicated(["kernel", "stack"]) & (launches["turn"] > launches["turn"].min())
+        return bool(launches.duplicated(["kernel", "stack", "module"]).sum() < MOST * again.sum())
 
     def within_one_pass(self, submissions: Ints) -> bool:
         """Whether all were launched from inside a model, as a layer's work is."""

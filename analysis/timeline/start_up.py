@@ -27,7 +27,7 @@ def _are_layers(activities: Activities, turns: Turns) -> bool:
     """One pass through a model repeats too, but it is all backward work, or the host never leaves the model."""
     work = activities.work
     turn = turns.sample[work.computes[turns.sample]]
-    if (activities.seen(Activity.BACKWARD) | activities.optimizer)[turn].all():
+    if (activities.seen(Activity.BACKWARD) | activities.optimizer)[turn].all() or activities.goes_through_layers(turns):
         return True
     return not work.exchanges[turns.sample].any() and activities.stays_in_one_pass(turns)
 

@@ -17,6 +17,7 @@ from stallwise.analysis.intervals import Busy
 from stallwise.analysis.operators.kernels import Family, family_of
 from stallwise.analysis.operators.work import work_of
 from stallwise.analysis.ownership import XLA_KERNEL, Owner, file_owner
+from stallwise.analysis.timeline.activities import Activity, of_stacks
 from stallwise.analysis.timeline.findings.choice import Choice
 from stallwise.analysis.timeline.findings.queues import idle_before, implied_calls, interval_us, replay_of
 from stallwise.analysis.timeline.findings.replay import FIT_TOLERANCE, Mask, Replay, Rows, Times
@@ -371,6 +372,18 @@ def _usual_stacks(scope: Scope, rows: Rows) -> Rows:
     return stacks[rows]
 
 
+def _with_whole_wait(step: TypicalStep, step_us: float) -> Replay:
+    """Where a loader sets the pace, the host would have waited for as long as recording it took."""
+    replay, timeline = step.replay, step.scope.timeline
+    if not replay.work.any() or (missing_us := step_us - replay.step_us()) <= 0:
+        return replay
+    longest = np.arange(len(replay.work)) == replay.work.argmax()
+    stacks, times_us = step.stacks_in(step.before_calls(longest))
+    waiting = Activity.LOADER | Activity.BLOCKED
+    is_paced = times_us[of_stacks(timeline, stacks) & waiting == waiting].sum() > MOST * times_us.sum()
+    return replace(replay, work=replay.work + missing_us * longest) if is_paced else replay
+
+
 def typical_step(device: Device, scope: Scope, choice: Choice) -> TypicalStep:
     """Where no step repeats, all the work that can be judged is one."""
     timeline, step, step_us = scope.timeline, choice.step, choice.step_us
@@ -410,9 +423,12 @@ def typical_step(device: Device, scope: Scope, choice: Choice) -> TypicalStep:
     # JAX waits on a lock that another thread releases.
     hidden_waits = not has_calls or framework == "jax"
     replay = replay_of(scope, ops, calls, window, hidden_waits, timeline.overhead if has_calls else Overhead())
+    recorded = TypicalStep(device, scope, ops, calls, window, has_calls, choice, framework, replay)
     if scope.unprofiled and step_us:
-        replay = replay.fitted_to(step_us, replay_of(scope, ops, calls, window, hidden_waits, Overhead()))
+        replay = _with_whole_wait(recorded, step_us).fitted_to(
+            step_us, replay_of(scope, ops, calls, window, hidden_waits, Overhead())
+        )
     elif step_us:
         seen_us = max((Busy.between(*window) - scope.gpu.skipped).length / 1e3, replay.step_us())
         replay = replace(replay, unexplained_us=step_us - seen_us) if step_us > MISMATCH * seen_us else replay
-    return TypicalStep(device, scope, ops, calls, window, has_calls, choice, framework, replay)
+    return replace(recorded, replay=replay)

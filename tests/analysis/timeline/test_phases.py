@@ -5,12 +5,14 @@ import re
 
 import pytest
 from support.timelines import Program
+from support.torch_programs import TorchProgram
 
 from stallwise.analysis.launches.ranks import only_ranks
 from stallwise.analysis.timeline.findings import program_findings
 from stallwise.analysis.timeline.scope import scope_of
 from stallwise.analysis.timeline.sites import call_sites
 from stallwise.analysis.timeline.wall_time import program_time
+from stallwise.schemas.timeline import Overhead
 from stallwise.tools.common.program_wording import about_program
 
 LIB = "/opt/env/lib/python3.12"
@@ -465,3 +467,34 @@ def test_a_training_step_that_is_replayed_from_a_graph_is_training(eager_steps):
     time = program_time(scope_of(program.profile()))
     assert (time.phase, time.steps) == ("training", pytest.approx(30, abs=1))
     assert time.step_us == pytest.approx(3000, rel=0.05)
+
+
+@pytest.mark.parametrize(("passes", "steps"), [(1, 0), (6, 6)])
+def test_the_layers_of_a_single_pass_are_not_steps(passes, steps):
+    program = TorchProgram()
+    for _ in range(passes):
+        with program.module("Model"):
+            program.kernel("embed", 50)
+            for number in range(16):
+                program.recording = number < 3 or passes > 1
+                with program.module(f"{number}:Block"):
+                    program.kernels("norm gemm attention gemm add", 500)
+            program.kernel("head", 50)
+    assert program_time(scope_of(program.profile())).steps == steps
+
+
+def test_what_recording_costs_is_taken_from_the_wait_for_a_loader():
+    program = Program()
+    for step in range(40):
+        program.recording = 10 <= step < 14
+        each_us = 150 if program.recording else 50
+        with program.at("train"):
+            with program.at("_get_data", 1, f"{TORCH}/utils/data/dataloader.py"):
+                blocked(program, 10_000 - 39 * each_us, "queue.py get")
+            program.copy("to_device", bytes=1 << 16)
+            for number in range(39):
+                program.host(each_us - program.launch_us)
+                program.kernel(f"kernel{number}")
+    profile = program.profile(overhead=Overhead(per_call_ns=100_000))
+    first = program_findings(profile, scope_of(profile), None).findings[0]
+    assert (first.cause, first.wall_speedup) == ("host_work", pytest.approx(5, rel=0.2))
