@@ -234,7 +234,8 @@ class Activities:
         )[named := pd.notna(modules)]
         if launches.empty or not work.timeline.exact_lines:  # a trace's modules have only their classes
             return False
-        launches = launches.assign(module=by_identity(modules[named])[1]).drop_duplicates()
+        paths, codes = by_identity(modules[named])
+        launches = launches.assign(module=pd.factorize(pd.Series(paths, dtype=object))[0][codes]).drop_duplicates()
         again = launches.duplicated(["kernel", "stack"]) & (launches["turn"] > launches["turn"].min())
         return bool(launches.duplicated(["kernel", "stack", "module"]).sum() < MOST * again.sum())
 
