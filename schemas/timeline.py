@@ -3,7 +3,7 @@
 Times are whole nanoseconds on one clock. A column that names a row of another table holds NO_ROW where there is none.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -75,6 +75,12 @@ class Tensor:
 
 Number = bool | int | float
 Input = Tensor | tuple[Tensor, ...] | Number | tuple[Number, ...] | None  # None also for what was not recorded
+
+
+def tensors_in(inputs: tuple[Input, ...] | None) -> Iterator[Tensor]:
+    """Those in lists too."""
+    flat = (each for given in inputs or () for each in (given if isinstance(given, tuple) else (given,)))
+    return (each for each in flat if isinstance(each, Tensor))
 
 
 class Module(NamedTuple):

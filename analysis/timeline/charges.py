@@ -10,13 +10,14 @@ from stallwise.analysis.launches.names import short_names
 from stallwise.analysis.timeline.frames import is_in_backward, stack_of_ops
 from stallwise.analysis.timeline.gaps import idle_pieces
 from stallwise.analysis.timeline.modules import module_of_ops
-from stallwise.analysis.timeline.nesting import operator_of_ops, passes_of
+from stallwise.analysis.timeline.nesting import operator_of_ops, passes_of, shape_keys
 from stallwise.analysis.timeline.scope import Scope
 from stallwise.analysis.timeline.slow_steps import examples_of, kinds_of
 from stallwise.analysis.timeline.wall_time import shares
 from stallwise.analysis.timeline.work import hashed
 from stallwise.schemas.timeline import NO_ROW, Timeline
 
+NEARLY_ALL = 0.95
 SAME_WORK = 1.25  # launches of a kernel whose mean times are within this factor are taken to have the same shapes
 
 
@@ -47,6 +48,18 @@ def _among(scope: Scope, rows: Ints) -> Mask:
     return wanted[scope.work.rows]
 
 
+def _in_repeated_steps(scope: Scope, key: Ints) -> Mask:
+    """The work of the steps that launch what the recorded ones do, if those all have the same shapes."""
+    if not (steps := scope.steps) or not len(steps.recorded):
+        return np.zeros(len(key), bool)
+    operators = operator_of_ops(scope.timeline)
+    shapes = [set(shape_keys(scope.timeline, operators[steps.rows_of(each)])) for each in steps.recorded[:, None]]
+    is_known = np.isin(key, key[_among(scope, steps.rows_of(steps.recorded))])
+    known = steps.turns.sums(np.logical_and.reduceat(is_known, scope.work.offsets[:-1]))
+    is_steady = len(set.intersection(*shapes)) > NEARLY_ALL * np.median(list(map(len, shapes)))
+    return _among(scope, steps.rows_of(np.flatnonzero(is_steady & (known > NEARLY_ALL * steps.turns.lengths))))
+
+
 def _stand_ins(scope: Scope) -> pd.DataFrame:
     """Work without host records is shared out as like work is where it has them.
 
@@ -62,17 +75,22 @@ def _stand_ins(scope: Scope) -> pd.DataFrame:
             whole, in_steps = (_among(scope, steps.rows_of(each)) for each in (steps.recorded, steps.indices))
         replayed = (ops["origin"] != ops["call"]).to_numpy()[work.rows]
         left = in_scope & ~(whole | replayed | (watched & ~in_steps))
-        for key in _likenesses(scope):
+        keys = _likenesses(scope)
+        repeated = _in_repeated_steps(scope, keys[0])  # their times say nothing of their work, as on a shared GPU
+        for key in keys:
             for examples in (np.flatnonzero(whole), np.flatnonzero(watched)):
                 kinds, distinct = pd.factorize(key[examples])
                 like = pd.Index(distinct).get_indexer(pd.Index(key[left]))
                 served, like = np.flatnonzero(left)[like != NO_ROW], like[like != NO_ROW]
-                by_count = np.bincount(like, minlength=len(distinct)) / np.bincount(kinds)
-                by_time = np.bincount(like, times[served], len(distinct)) / np.bincount(kinds, times[examples]).clip(
-                    1e-9
+                by_count, by_time, sure_count, sure_time = (
+                    np.bincount(like, weights[served] * among, len(distinct))
+                    / np.bincount(kinds, weights[examples]).clip(1e-9)
+                    for among in (True, repeated[served])
+                    for weights in (np.ones(len(times)), times)
                 )
-                is_same = (by_time < by_count * SAME_WORK) & (by_count < by_time * SAME_WORK)
-                factors = (by_count, by_time, np.where(is_same, by_count, by_time))
+                other_count, other_time = by_count - sure_count, by_time - sure_time
+                is_same = (other_time < other_count * SAME_WORK) & (other_count < other_time * SAME_WORK)
+                factors = (by_count, by_time, sure_count + np.where(is_same, other_count, other_time))
                 for total, factor in zip((count, time_factor, work_factor), factors, strict=True):
                     total[served] -= 1
                     total[examples] += factor[kinds]

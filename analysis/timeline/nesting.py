@@ -9,11 +9,12 @@ import pandas as pd
 
 from stallwise.analysis.caching import once_each
 from stallwise.analysis.intervals import Ints, Mask
-from stallwise.analysis.timeline.work import looked_up
-from stallwise.schemas.timeline import NO_ROW, Timeline
+from stallwise.analysis.timeline.work import by_identity, looked_up
+from stallwise.schemas.timeline import NO_ROW, Timeline, tensors_in
 
 _BACKWARD = re.compile(r"^autograd::engine::|Backward\d*$")
 _COMMUNICATES = re.compile(r"c10d::|[nr]ccl:|record_param_comms")
+NEARLY_ALL = 0.8
 MAX_ORDER = 3  # of a derivative
 
 
@@ -55,6 +56,16 @@ class Passes:
     source: Ints  # the operator whose line and module it is charged to: itself, or a forward one
 
 
+def _in_backward(timeline: Timeline) -> Mask:
+    """All that the engine's own thread runs is, also where the recording began in the middle of a node."""
+    operators = timeline.operators
+    inside = enclosing(timeline, named(timeline, _BACKWARD.search), outermost=True) != NO_ROW
+    threads, forward = operators.groupby(["process", "thread"]).ngroup().to_numpy(), operators["forward"].to_numpy()
+    for_another = np.bincount(threads, (forward != NO_ROW) & (threads[forward] != threads)) > 0
+    mostly = np.bincount(threads, inside) > NEARLY_ALL * np.bincount(threads)
+    return np.asarray(inside | (for_another & mostly)[threads])
+
+
 @once_each
 def passes_of(timeline: Timeline) -> Passes:
     operators, forward = timeline.operators, _with_accumulations(timeline)
@@ -67,7 +78,13 @@ def passes_of(timeline: Timeline) -> Passes:
     source = np.where(is_own, np.arange(len(forward)), forward)
     for _ in range(MAX_ORDER - 1):
         source = source[source]
-    return Passes(enclosing(timeline, named(timeline, _BACKWARD.search), outermost=True) != NO_ROW, forward, source)
+    return Passes(_in_backward(timeline), forward, source)
+
+
+def shape_keys(timeline: Timeline, operators: Ints) -> Ints:
+    """Equal for operators whose tensors have the same shapes."""
+    inputs, codes = by_identity(np.append(timeline.operators["inputs"].to_numpy(), np.array([None]))[operators])
+    return np.array([hash(tuple(each.shape for each in tensors_in(own))) for own in inputs], np.int64)[codes]
 
 
 def operator_of_ops(timeline: Timeline) -> Ints:

@@ -21,7 +21,7 @@ from stallwise.analysis.timeline.scope import Scope
 from stallwise.analysis.timeline.work import by_identity, hashed
 from stallwise.schemas.counters import Device
 from stallwise.schemas.program import OperatorTime
-from stallwise.schemas.timeline import NO_ROW, Input, Tensor, Timeline
+from stallwise.schemas.timeline import NO_ROW, Input, Tensor, Timeline, tensors_in
 
 TENSORS_SHOWN = 4  # attention's backward takes a gradient, the queries, the keys and the values
 Shapes = tuple[tuple[int | None, ...], ...]
@@ -31,9 +31,8 @@ def _cells(timeline: Timeline, column: str, operators: Ints) -> NDArray[np.objec
     return np.append(timeline.operators[column].to_numpy(), np.array([None]))[operators]
 
 
-def _tensors(inputs: Sequence[Input] | None) -> list[Tensor]:
-    flat = (each for given in inputs or () for each in (given if isinstance(given, tuple) else (given,)))
-    return list(islice((each for each in flat if isinstance(each, Tensor) and each.shape), TENSORS_SHOWN))
+def _tensors(inputs: tuple[Input, ...] | None) -> list[Tensor]:
+    return list(islice((each for each in tensors_in(inputs) if each.shape), TENSORS_SHOWN))
 
 
 def _steps_of(scope: Scope, ops: Ints) -> Ints:

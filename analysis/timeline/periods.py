@@ -55,7 +55,10 @@ def optimizer_turns(activities: Activities) -> Turns | None:
     own = own[own >= work.backlog]
     if not len(own):
         return None
+    forward = work.computes & ~backward & ~activities.optimizer
     between = np.diff(np.cumsum(backward)[own]) > 0 if backward.any() else np.diff(own) > KERNELS_OF_A_PASS
+    # The first call fills its state with a kernel that the backward pass uses too, but no forward pass lies between.
+    between &= np.diff(np.cumsum(forward)[own]) > 0
     ends = own[np.append(between, True)] + 1
     if len(ends) < 2:
         return _only_step(activities)
@@ -73,7 +76,7 @@ def optimizer_turns(activities: Activities) -> Turns | None:
     )
     turns = Turns.of(cuts[:-1], cuts[1:])
     # An optimiser that runs in hooks of the backward pass is called for each layer.
-    has_forward = np.median(turns.sums(work.computes & ~backward & ~activities.optimizer)) > 0
+    has_forward = np.median(turns.sums(forward)) > 0
     return turns if has_forward else None
 
 

@@ -37,5 +37,6 @@ async def test_two_ranks_make_one_profile(home):
     assert spread["max_mean_us"] > 2 * spread["min_mean_us"]
     assert not any("Ranks are inferred" in warning for warning in listed["warnings"])
     profile = stallwise.open_profile(deep["profile_id"])
-    assert [profile.launches.at[each.launch, "rank"] for each in profile.measurements] == [0]
+    paced_by = stallwise.analyze_timeline(profile=deep["profile_id"]).rank  # 1 only if rank 0 clearly waits for it
+    assert [profile.launches.at[each.launch, "rank"] for each in profile.measurements] == [paced_by]
     assert deep["metrics"]["gbps"] > 0

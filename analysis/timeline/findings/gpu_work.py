@@ -101,10 +101,15 @@ def longest(step: TypicalStep, ops: Mask) -> int:
     return int(np.argmax(np.where(ops, step.replay.duration, -1)))
 
 
+def has_group_norms(step: TypicalStep) -> bool:
+    """PyTorch's run only in float32 and NCHW, so what comes narrow or in NHWC is converted back for them."""
+    return share_of(step, step.named(lambda name: "GroupNorm" in name)) > threshold.TRACE
+
+
 @once_each
 def library_conversions(step: TypicalStep) -> Mask:
     """The conversions to and from NHWC that another memory format would save. XLA chooses layouts by itself."""
-    conversions = in_role(step, "conversion") & (step.framework in ("torch", "native"))
+    conversions = in_role(step, "conversion") & (step.framework in ("torch", "native") and not has_group_norms(step))
     # Without shapes only the forward pass shows a Conv1d, and that is a third of its work.
     flat = step.in_operator(_CONV1D, step.ops["operator"].where(conversions, NO_ROW))
     conversions &= ~flat & (time_of(step, flat) < threshold.NOTABLE * time_of(step, conversions))

@@ -13,8 +13,8 @@ from stallwise.analysis.timeline.findings.replay import Mask, Rows, Times
 from stallwise.analysis.timeline.findings.rule import Remark, listed
 from stallwise.analysis.timeline.findings.step import TypicalStep
 from stallwise.analysis.timeline.findings.waits import named_waits
-from stallwise.analysis.timeline.nesting import operator_of_ops
-from stallwise.schemas.timeline import NO_ROW, Input, StackFrame, Tensor, Timeline
+from stallwise.analysis.timeline.nesting import operator_of_ops, shape_keys
+from stallwise.schemas.timeline import NO_ROW, StackFrame, Timeline
 
 COMPARED_PAIRS = 3  # of neighbouring steps, so that two kinds of step in turn do not look like change
 
@@ -35,18 +35,9 @@ def _model_call(timeline: Timeline, stack: int) -> tuple[StackFrame, ...] | None
     return frames[depths[-1] :] if depths else None
 
 
-def _shapes(inputs: tuple[Input, ...] | None) -> str:
-    tensors = (each for given in inputs or () for each in (given if isinstance(given, tuple) else (given,)))
-    return repr([each.shape for each in tensors if isinstance(each, Tensor)])
-
-
 def _launch_keys(timeline: Timeline, ops: pd.DataFrame, operators: Rows | None) -> "pd.Series[int]":
     """Equal for launches of one kernel with the same shapes of inputs or, without `operators`, the same grid."""
-    keys = ops[["name", "grid"]]
-    if operators is not None:
-        inputs = timeline.operators["inputs"].to_numpy()
-        shapes = {row: _shapes(inputs[row]) for row in np.unique(operators[operators != NO_ROW]).tolist()}
-        keys = keys.assign(grid=[shapes.get(row, "") for row in operators.tolist()])
+    keys = ops[["name", "grid"]] if operators is None else ops[["name"]].assign(shapes=shape_keys(timeline, operators))
     return pd.util.hash_pandas_object(keys, index=False)
 
 

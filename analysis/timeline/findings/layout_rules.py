@@ -97,9 +97,7 @@ def layout_copies(step: TypicalStep, kind: CopyKind) -> Candidate | None:
 
 def channels_last(step: TypicalStep) -> Candidate | None:
     replay, conversions = step.replay, library_conversions(step)
-    # Eager group norms convert their input back, so the copies would only move.
-    group_norms = step.named(lambda name: "GroupNorm" in name or "RowwiseMoments" in name)
-    if share_of(step, conversions) < max(threshold.SLIGHT, share_of(step, group_norms)):
+    if share_of(step, conversions) < threshold.SLIGHT:
         return None
     durations = nhwc_durations(step)
     changed = durations < replay.duration

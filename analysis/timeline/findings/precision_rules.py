@@ -10,6 +10,7 @@ from stallwise.analysis.roofline.peaks import peak_tflops
 from stallwise.analysis.timeline.findings.attention import has_narrow_inputs, unfused_attention, with_fused_attention
 from stallwise.analysis.timeline.findings.gpu_work import (
     duration_of,
+    has_group_norms,
     in_attention_kernel,
     in_role,
     library_conversions,
@@ -61,7 +62,7 @@ def _in_16_bits(step: TypicalStep) -> Replay:
     )
     # Where part of the step is narrow already, so are its activations.
     streams = step.of_family("elementwise", "layout") | step.compiled | in_role(step, "batch_norm")
-    streams &= ~of_width(step, "narrow").any()
+    streams &= not (of_width(step, "narrow").any() or has_group_norms(step))
     durations = np.fmax(sped_up(step, gains), streaming_us(step) * products * fit.NARROWER_SHARE)
     fixed = replay.with_durations(vector | matrix | streams, durations)
     if library_conversions(step).any():
@@ -75,7 +76,7 @@ def _in_16_bits(step: TypicalStep) -> Replay:
     # A convolution's input comes narrow from the one before it, while a product's has been widened by a norm.
     cast = products & ~found.on_math
     moved_us = np.where(np.isnan(known := streaming_us(step)), replay.duration / gains * fit.STREAMING_SHARE, known)
-    moved_us *= fit.CAST_BYTES_SHARE * (not in_role(step, "batch_norm", "conversion").any())
+    moved_us *= fit.CAST_BYTES_SHARE * (has_group_norms(step) or not in_role(step, "batch_norm", "conversion").any())
     return replace(
         fixed,
         duration=fixed.duration + cast * (moved_us + hardware.LEAST_LAUNCH_US),

@@ -198,3 +198,19 @@ def test_a_module_that_only_copies_has_a_row():
     with program.module("Net cache:Offload"), program.operator("aten::copy_", (8,), (8,)):
         program.copy("to_host", 100)
     assert times(by_module(program)) == {"cache": (100, 0)}
+
+
+def test_a_recording_that_begins_while_a_layer_is_recomputed_has_one_model():
+    program = TorchProgram()
+    program.thread = 2
+    with program.module("Block"), program.module("up:Linear"):
+        program.mm(64, 64, 64, 10)
+    for _ in range(8):
+        program.thread = 1
+        with program.module("Model"), program.module("blocks:ModuleList 0:Block"), program.module("up:Linear"):
+            row = program.mm(64, 64, 64, 100)
+        program.thread = 2
+        with program.node("MmBackward0", row):
+            program.mm(64, 64, 64, 100, kernel="nvjet_tst_backward")
+    profile = program.profile()
+    assert module_rows(scope_of(profile, "all"), profile.device)[0].module == "blocks.0.up"

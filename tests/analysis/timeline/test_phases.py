@@ -498,3 +498,18 @@ def test_what_recording_costs_is_taken_from_the_wait_for_a_loader():
     profile = program.profile(overhead=Overhead(per_call_ns=100_000))
     first = program_findings(profile, scope_of(profile), None).findings[0]
     assert (first.cause, first.wall_speedup) == ("host_work", pytest.approx(5, rel=0.2))
+
+
+def test_the_first_call_of_an_optimiser_is_one_call_though_only_parts_of_it_are_recorded():
+    program = Program()
+    for step in range(12):
+        forward(program)
+        with program.at("backward", 1, f"{TORCH}/_tensor.py"):
+            program.kernels("gradient fill " * 100)
+        with program.at("step", 1, f"{TORCH}/optim/adam.py"):
+            for launch in range(40 * (step == 0)):
+                program.recording = launch % 10 < 2
+                program.kernel("fill")
+            program.recording = True
+        update(program)
+    assert len(scope_of(program.profile()).steps) == 12

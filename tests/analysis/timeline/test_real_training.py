@@ -1,8 +1,12 @@
 """Operators, modules and findings on the collector's recordings of real training."""
 
+import shutil
+
+import numpy as np
 import pytest
 
 import stallwise
+from stallwise.backends.nvidia.cupti.files import EVENT, Type
 
 # FlopCounterMode's count for the products and convolutions of one step, on the recorded GPU.
 FLOPS = {
@@ -78,3 +82,16 @@ def test_replays_after_one_eager_step_are_the_steps(by_module):
 
 def test_a_cast_that_autocast_makes_for_a_loss_is_not_blamed_on_the_program(by_module):
     assert not [each.fix for each in by_module["graph"].findings if "converts a whole array" in each.fix]
+
+
+def test_another_user_of_the_gpu_changes_times_but_no_count(with_operators, tmp_path):
+    folder = shutil.copytree(with_operators / "lora", tmp_path / "shared")
+    events = np.fromfile(file := next(folder.glob("*.cupti-events")), EVENT)
+    quiet = np.flatnonzero(
+        (events["type"] == Type.KERNEL)
+        & ~np.isin(events["correlation"], events["correlation"][events["type"] == Type.CALL])
+    )
+    events["end_ns"][quiet] -= (events["end_ns"] - events["start_ns"])[quiet] // 3
+    events.tofile(file)
+    reply = stallwise.analyze_timeline(profile=folder)
+    assert reply.families[0].flops / reply.steps == pytest.approx(FLOPS["lora"], rel=0.01)

@@ -384,3 +384,9 @@ def test_names_that_only_look_alike():
     assert role_of("cupy_copy__float32_float32") == "none" != role_of("cupy_copy__float64_float32")
     assert width_of(UNALIGNED) == width_of(AMD_BF16) == "narrow"
     assert width_of("void cutlass::Kernel2<cutlass_80_tensorop_s1688gemm_128x128_16x5_nt_align4>()") == "matrix_fp32"
+
+
+def test_group_norms_undo_channels_last():
+    norm = aten("at::native::(anonymous namespace)::GroupNormKernelImplInternal<float, float>")
+    findings = findings_of(running(TO_NHWC, 500, CONVOLUTION, 500, norm, 100))
+    assert not [each.fix for each in findings if "channels_last" in each.fix]
