@@ -111,5 +111,6 @@ AttachHook *hook_for(const char *torch) {
     if (access(hook, F_OK) && !compile_once(torch, hook)) return NULL;
     void *library = dlopen(hook, RTLD_NOW);
     AttachHook *attach = library ? dlsym(library, "attach_hook") : NULL;
-    return attach ? attach : refuse("load", dlerror());
+    if (!attach) refuse("load", dlerror()), unlink(hook); /* another compiler may do better */
+    return attach;
 }

@@ -30,7 +30,7 @@ from stallwise.schemas.timeline import RANGE_COLUMNS, Overhead, Timeline, table_
 
 SCHEDULERS_PER_SM = 4
 QUIET_LAUNCH_NS = 2300.0  # what recording a launch costs the host, as measured in docs/cupti.md
-OPERATOR_NS = 700.0  # the same for an operator, beside the reading of its stack, which the collector times itself
+OPERATOR_NS = 650.0  # the same for an operator, beside the reading of its stack, which the collector times itself
 TRANSFERS_PER_CLOCK = 2
 
 

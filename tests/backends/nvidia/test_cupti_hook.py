@@ -112,6 +112,7 @@ def test_without_the_hook_the_timeline_still_comes(recorder, record, compiler, s
     assert "operators and modules were not recorded" in note
     assert said in note
     assert recorder.output == ""
+    assert len(record().timeline.operators) == 1  # once the cause is gone
 
 
 def test_the_hook_can_be_switched_off(record, tmp_path):
