@@ -9,7 +9,14 @@ from stallwise.analysis.roofline.stop import AT_ROOF, LIKE_A_COPY
 from stallwise.analysis.roofline.tables import Unit
 from stallwise.reports.gain_text import proviso
 from stallwise.reports.markdown import bullets, code, duration, prose, table
-from stallwise.reports.roofline_text import achieved, bound, headroom, nearer_roof
+from stallwise.reports.roofline_text import (
+    UNDER_BOTH_ROOFS,
+    achieved,
+    bound,
+    headroom,
+    nearer_roof,
+    only_under_both_roofs,
+)
 from stallwise.schemas.counters import Counters, Device
 from stallwise.schemas.findings import Diagnosis
 from stallwise.schemas.hotspots import Hotspot
@@ -83,6 +90,8 @@ class KernelSections:
         if not (kind := self.roofline.bottleneck):
             said = f"Whether memory or arithmetic limits {code(subject.name)} shows in counters of bytes and operations"
             return [f"{said}, and this capture lacks {'some of ' * self.has_rates}them.", bullets(facts)]
+        if only_under_both_roofs(self.roofline, self.diagnosis):
+            return [f"{code(subject.name)} {UNDER_BOTH_ROOFS}.", bullets(facts)]
         held = bound(self.roofline, self.device.traits, self.diagnosis.roof)
         return [f"**{kind} bound**: {code(subject.name)} {held}.", bullets(facts)]
 

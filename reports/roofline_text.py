@@ -9,7 +9,7 @@ from stallwise.schemas.units import format_number
 from stallwise.schemas.vendors import Traits
 
 _REREAD = "The same bytes are re-read, so not all of this traffic is needed: see poor_reuse in diagnose."
-_UNDER_BOTH_ROOFS = "is near neither roof. Only counters can tell whether latency, a full unit or extra work holds it"
+UNDER_BOTH_ROOFS = "is near neither roof. Only counters can tell whether latency, a full unit or extra work holds it"
 
 
 def _rate(value: float | None, share: float | None, unit: str, what: str) -> str | None:
@@ -32,6 +32,11 @@ def nearer_roof(position: RooflinePoint) -> str | None:
     if position.arithmetic_intensity is None or position.ridge_intensity is None:
         return "memory" if position.flops == 0 else None
     return "compute" if position.arithmetic_intensity >= position.ridge_intensity else "memory"
+
+
+def only_under_both_roofs(roofline: Roofline, diagnosis: Diagnosis | None) -> bool:
+    """Operations and bytes alone do not show that latency is why."""
+    return roofline.bottleneck == "latency" and not (diagnosis and diagnosis.bottleneck)
 
 
 def bound(roofline: Roofline, traits: Traits | None, stop_at: Roof | None = None) -> str:
@@ -87,9 +92,9 @@ def verdict(
 ) -> str:
     """`closing` sets the user's own counts beside the capture's, in place of the headroom."""
     rates = achieved(roofline)
-    by_counts_alone = roofline.bottleneck == "latency" and not (diagnosis and diagnosis.bottleneck)
+    by_counts_alone = only_under_both_roofs(roofline, diagnosis)
     sentences = [
-        f"{name} {_UNDER_BOTH_ROOFS if by_counts_alone else bound(roofline, traits, stop_at)}.",
+        f"{name} {UNDER_BOTH_ROOFS if by_counts_alone else bound(roofline, traits, stop_at)}.",
         rates and f"It shows {rates}.",
         closing or headroom(roofline, stop_at, diagnosis),
         _REREAD if closing and diagnosis and rereads(diagnosis) else None,

@@ -155,6 +155,10 @@ _HOST_WORK = Cause(
             "jax": "JAX compiles during the steps. JAX_LOG_COMPILES=1 names the function: define it once, outside the "
             "loop, and keep its shapes and static arguments fixed.",
         },
+        "set_up": {
+            "native": "The library chooses or builds kernels for the call$at whenever it meets a new shape. Keep the "
+            "shapes fixed: pad to a few sizes, and drop or pad a smaller last batch.",
+        },
         "compile": {
             "native": "Kernels are compiled or loaded during the steps. Build each once, outside the loop, and keep "
             "the shapes and constants that it is made for fixed.",

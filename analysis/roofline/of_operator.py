@@ -1,18 +1,22 @@
 """What a launch of a library's kernel needs, by the formula of the operator that launched it."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from stallwise.analysis.launches.selection import Subject
 from stallwise.analysis.operators.work import work_of
 from stallwise.analysis.roofline import peaks
-from stallwise.analysis.roofline.algorithm import BlockWork
+from stallwise.analysis.roofline.algorithm import BlockWork, algorithm_beside_capture, filled_in
+from stallwise.analysis.roofline.position import Overrides
 from stallwise.analysis.timeline.charges import SAME_WORK
 from stallwise.schemas.counters import DataType, Device
+from stallwise.schemas.roofline import Roofline
 
 NEARLY_ALL = 0.8  # of an operator's time; a smaller kernel of it, such as a conversion, does not do its work
 
 
-def operator_work(subject: Subject, device: Device) -> tuple[str, BlockWork, DataType] | None:
+def _operator_work(subject: Subject, device: Device) -> tuple[str, BlockWork, DataType] | None:
     """The operator's name, work and type. Few launches are recorded with theirs, so the most similar one stands in."""
     if not ((timeline := subject.profile.timeline) and len(timeline.operators) and subject.duration_us):
         return None
@@ -30,3 +34,12 @@ def operator_work(subject: Subject, device: Device) -> tuple[str, BlockWork, Dat
     on_matrix_units = own["peak_tflops"] == peaks.peak_tflops(device, "matrix", own["precision"])
     needed = BlockWork(own["flops"] / share, own["bytes"] / share, unit="matrix" if on_matrix_units else "vector")
     return timeline.operators["name"].iloc[own["operator"]], needed, own["precision"]
+
+
+def with_operator(subject: Subject, overrides: Overrides, roofline: Roofline) -> Roofline:
+    """Where no counter gives the kernel's operations."""
+    if roofline.flops is not None or not (found := _operator_work(subject, overrides.device(subject))):
+        return roofline
+    operator, work, dtype = found
+    needed = algorithm_beside_capture(work, replace(overrides, dtype=dtype), subject, roofline)
+    return filled_in(roofline, needed, operator)

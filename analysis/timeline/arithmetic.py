@@ -23,7 +23,7 @@ MOST = 0.5
 LITTLE, MUCH = 0.05, 0.25  # of the time of the products that were counted
 SUMS = ["gpu_us", "flops", "bytes", "least_us", "counted_us", "rated_us"]
 CONVENTION = (
-    "Products, convolutions and attention that ran, over their types' dense peaks in the wall time. "
+    "Products, convolutions and attention that ran, over {} in the wall time. "
     "Recomputation counts, and causal attention counts half."
 )
 _TORCH = re.compile(r"\b(at|aten)::|^_ZN2at|^triton_(poi|red|per)_")  # in an operator's name or a kernel's
@@ -52,7 +52,10 @@ def roofline_pct(sums: Any) -> float | None:
 
 
 def figures_of(sums: Any) -> dict[str, Any]:
-    counts = {name: None if np.isnan(value := getattr(sums, name)) else round(value) for name in ("flops", "bytes")}
+    """The count of a sliver of the time would pass for that of the whole."""
+    values = {name: getattr(sums, name) for name in ("flops", "bytes")}
+    is_sliver = sums.counted_us < LITTLE * sums.gpu_us
+    counts = {name: None if is_sliver or np.isnan(value) else round(value) for name, value in values.items()}
     return {"gpu_us": sums.gpu_us, **counts, "roofline_pct": roofline_pct(sums)}
 
 
@@ -149,9 +152,10 @@ def counts_of(scope: Scope, device: Device, peak_tflops: float | None = None) ->
     if not timeline.operators["inputs"].notna().any():
         reason = f"the capture's operators have no shapes. {how_to_record(timeline)}"
     least = "At least this, as work without a formula may add to it. " if is_least else ""
+    peaks = "the peak that was given" if peak_tflops else "their types' dense peaks"
     figures = Arithmetic(
         flops_pct=share,
-        flops_basis=None if share is None else least + CONVENTION,
+        flops_basis=None if share is None else least + CONVENTION.format(peaks),
         no_formula_pct=percent((work["gpu_us"] - work["counted_us"]).sum(), work["gpu_us"].sum()),
     )
     return Counts(figures, [_family(each) for each in sums.itertuples()], is_least, reason)

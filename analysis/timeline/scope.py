@@ -140,7 +140,8 @@ class Scope:
                 "of another process. Record from the program's start, as analyze_timeline does with `command`."
             )
         if self.phase and not self.steps and self.extent == "steady":
-            notes.append("No step repeats, so this covers the whole capture, with any start-up in it.")
+            whole = "window" if self.timeline.window_ns else "capture"
+            notes.append(f"No step repeats, so this covers the whole {whole}, with any start-up in it.")
         return notes
 
 

@@ -195,9 +195,17 @@ def test_a_users_file_of_one_of_our_names_is_kept(write, tmp_path):
         write(output_dir="out", readme="bottleneck_report.md")
 
 
-def test_a_timeline_replaces_a_kernels_report_whole(write, tmp_path, programs):
+@pytest.fixture
+def without_shapes(programs, tmp_path_factory):
+    """A trace that has nothing for a roofline."""
+    trace = tmp_path_factory.mktemp("trace") / "trace.json"
+    trace.write_bytes((programs / "numpy_noise/before.json").read_bytes().replace(b'"Input Dims"', b'"unused"'))
+    return str(trace)
+
+
+def test_a_timeline_replaces_a_kernels_report_whole(write, tmp_path, without_shapes):
     write(output_dir="out")
-    reply = write(profile=str(programs / "numpy_noise/before.json"), output_dir="out")
+    reply = write(profile=without_shapes, output_dir="out")
     folder = tmp_path / "out"
     assert sorted(reply.files) == sorted(map(str, folder.iterdir()))
     assert sorted(os.listdir(folder)) == [
@@ -245,11 +253,11 @@ def test_marks_in_a_code_block_are_only_an_example(block):
     assert twice.startswith(document) and b"second" in twice and b"first" not in twice and not was_edited
 
 
-def test_an_edited_report_keeps_its_picture_and_figures(write, tmp_path, programs):
+def test_an_edited_report_keeps_its_picture_and_figures(write, tmp_path, without_shapes):
     write(output_dir="out")
     before = {path.name: path.read_bytes() for path in (tmp_path / "out").iterdir()}
     (tmp_path / "out/bottleneck_report.md").write_bytes(b"Mine\n" + before["bottleneck_report.md"])
-    reply = write(profile=str(programs / "numpy_noise/before.json"), output_dir="out")
+    reply = write(profile=without_shapes, output_dir="out")
     assert (tmp_path / "out/roofline.png").read_bytes() == before["roofline.png"]
     assert (tmp_path / "out/metrics.json.bak").read_bytes() == before["metrics.json"]
     assert "roofline.png in the folder is no part" in " ".join(reply.warnings)

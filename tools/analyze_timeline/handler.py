@@ -31,6 +31,7 @@ from stallwise.tools.common.workspace import Workspace
 DEFAULT_ROWS = {"line": 8, "operator": 10, "module": 16}
 FINDINGS_SHOWN = {1: 2, 2: 3, 3: 3}  # where only so many rows fit
 MOST_FINDINGS = 4
+NEARLY_ALL = 0.95
 MUCH_PCT = 20  # of a recording
 GUIDE = Next.reading("How to read a timeline", "skill://slow-model/SKILL.md")
 
@@ -99,7 +100,13 @@ def _about_grouping(scope: Scope, group_by: str, counts: Counts, modules: list[M
         return [
             f"No PyTorch module is known for the work in scope, so call_sites stands in for modules. {remedy}".strip()
         ]
-    return [COMPILED] if group_by == "module" and is_compiled(scope) else []
+    notes = [COMPILED] if group_by == "module" and is_compiled(scope) else []
+    if counts.families and not scope.steps and (recorded := scope.work.watched.mean()) < NEARLY_ALL:
+        notes.append(
+            f"Operators were recorded for {recorded:.0%} of the launches. The others are counted as like ones were, so "
+            "calls, flops and bytes are estimates."
+        )
+    return notes
 
 
 def _other_groupings(opened: Opened, arguments: TimelineArguments, counts: Counts, has_modules: bool) -> list[Next]:

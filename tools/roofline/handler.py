@@ -13,7 +13,7 @@ from stallwise.analysis.roofline.algorithm import (
     point_fields,
 )
 from stallwise.analysis.roofline.expressions import evaluate
-from stallwise.analysis.roofline.of_operator import operator_work
+from stallwise.analysis.roofline.of_operator import with_operator
 from stallwise.analysis.roofline.position import Overrides, counted_in_own_run, missing_figures, roofline_of
 from stallwise.analysis.roofline.products import device_named
 from stallwise.analysis.roofline.stop import Roof, roof_filled
@@ -118,15 +118,6 @@ def _next_step(opened: Opened, subject: Subject, roofline: Roofline, stop_at: Ro
     return opened.call("diagnose", why, kernel_filter=subject.name, launch=launch)
 
 
-def _with_operator(subject: Subject, overrides: Overrides, roofline: Roofline) -> Roofline:
-    if roofline.flops is not None or not (found := operator_work(subject, overrides.device(subject))):
-        return roofline
-    operator, work, dtype = found
-    return filled_in(
-        roofline, algorithm_beside_capture(work, replace(overrides, dtype=dtype), subject, roofline), operator
-    )
-
-
 def _add_program(reply: RooflineReply, opened: Opened, device: Device, peak_tflops: float | None) -> None:
     if not (scope := scope_of(opened.profile)):
         return
@@ -155,7 +146,7 @@ def from_profile(arguments: RooflineArguments, workspace: Workspace) -> Roofline
         roofline = counted = filled_in(roofline, needed)
     else:
         counted = roofline_of(subject, overrides)
-        roofline = _with_operator(subject, overrides, counted)
+        roofline = with_operator(subject, overrides, counted)
     roofline.warnings += missing_figures(subject, roofline)
     diagnosis = diagnose(subject, opened.source_root, replace(overrides, dtype=None))
     # Where the capture has no counts, the expressions alone can show a roof.

@@ -8,6 +8,7 @@ from stallwise.analysis.launches.selection import ranking
 from stallwise.analysis.launches.validation import caveats_of
 from stallwise.analysis.overview import Overview, overview_of
 from stallwise.analysis.roofline.metrics import metrics_of
+from stallwise.analysis.roofline.of_operator import with_operator
 from stallwise.analysis.roofline.position import Overrides, missing_figures, roofline_of
 from stallwise.analysis.timeline.arithmetic import counts_of
 from stallwise.analysis.timeline.module_rows import module_rows
@@ -37,7 +38,7 @@ from stallwise.tools.write_report import ReportArguments
 def _about_kernel(opened: Opened, arguments: ReportArguments) -> tuple[KernelSections, Overview, dict[str, bytes]]:
     subject = opened.select(arguments.kernel_filter, arguments.launch)
     overrides = Overrides(None, arguments.peak_tflops, arguments.peak_gbps, arguments.gpu_model)
-    roofline = roofline_of(subject, overrides)
+    roofline = with_operator(subject, overrides, roofline_of(subject, overrides))
     overview = overview_of(subject, opened.source_root, arguments.names_kernel, overrides)
     kernel = KernelSections(
         subject,

@@ -170,6 +170,9 @@ def _judged(
     after_us = [_after_us(step, candidate) for step, candidate in zip(steps, candidates, strict=True)]
     most = max(range(len(steps)), key=lambda kind: steps[kind].weight * (steps[kind].time_us - after_us[kind]))
     step, candidate = steps[most], candidates[most]
+    for kind, other in enumerate(candidates):
+        if candidate and other and other.on_host and other.cases.isdisjoint(candidate.cases):  # it needs another fix
+            candidates[kind], after_us[kind] = None, steps[kind].time_us
     if not candidate or not (gain := _mean_gain(steps, after_us)):
         return None
     if candidate.on_host:

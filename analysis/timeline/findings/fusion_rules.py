@@ -44,7 +44,10 @@ def chains_of(step: TypicalStep) -> Chains:
     copies = step.of_family("layout") & ~in_role(step, "conversion")
     fusable = (maths | copies) & ~step.compiled  # what the compiler left to a library, it would leave again
     order = np.argsort(replay.stream, kind="stable")
-    breaks = ~(fusable | (step.ops["kind"] == "set").to_numpy()) | np.roll(replay.waits, 1)[replay.call]
+    after_a_wait = np.roll(replay.waits, 1)[replay.call] & (
+        np.diff(replay.call, prepend=-1) != 0
+    )  # a graph is one call
+    breaks = ~(fusable | (step.ops["kind"] == "set").to_numpy()) | after_a_wait
     number = np.empty(len(order), np.int64)
     number[order] = np.cumsum(breaks[order] | (np.diff(replay.stream[order], prepend=-1) != 0))
     # One norm is several kernels, and one kernel that repeats works on several tensors.

@@ -7,7 +7,7 @@ import numpy as np
 
 from stallwise.analysis.findings.calibration import hardware, threshold
 from stallwise.analysis.timeline.activities import Activity, of_stacks
-from stallwise.analysis.timeline.findings.host_time import DISPATCH, LOADING, OWN, beneath_user, kinds_of_work
+from stallwise.analysis.timeline.findings.host_time import DISPATCH, LOADING, OWN, SET_UP, beneath_user, kinds_of_work
 from stallwise.analysis.timeline.findings.queues import is_async
 from stallwise.analysis.timeline.findings.replay import Mask, Rows
 from stallwise.analysis.timeline.findings.rule import Candidate, Remark, figure, leading, listed
@@ -24,6 +24,7 @@ _DOING = {
     "no_workers": "making batches in a DataLoader",
     "loading": "loading data",
     "producer": "waiting for another thread or process",
+    SET_UP: "inside a library that prepares its kernels",
     "saving": "saving",
     "progress": "drawing a progress bar",
     "read_back": "fetching arrays",
@@ -46,7 +47,7 @@ def host_work(step: TypicalStep) -> Candidate | None:
     loads = step.calls_of_kind("load") & step.repeats
     kinds = kinds_of_work(step)
     kinds = np.where(loads & (kinds != "recompile"), "compile", kinds)
-    long = (replay.work > 0) & (kinds != DISPATCH)
+    long = (replay.work > 0) & (kinds != DISPATCH) & (step.repeats | (kinds != SET_UP))
     if not step.repeats and long.any():
         long &= replay.work < threshold.ONE_OFF_FACTOR * np.median(replay.work[replay.work > 0])
     work = replay.work * long + replay.own * loads

@@ -9,15 +9,18 @@ from numpy.typing import NDArray
 from stallwise.analysis.caching import once_each
 from stallwise.analysis.findings.calibration import threshold
 from stallwise.analysis.intervals import NEVER, Busy
+from stallwise.analysis.operators.roofs import MATRIX_FAMILIES
 from stallwise.analysis.ownership import Owner, file_owner
 from stallwise.analysis.timeline.activities import Activity, of_stacks
+from stallwise.analysis.timeline.findings.replay import Mask
 from stallwise.analysis.timeline.findings.step import TypicalStep
 from stallwise.analysis.timeline.frames import with_program_frame
-from stallwise.analysis.timeline.work import busy_of
-from stallwise.schemas.timeline import StackFrame, Timeline
+from stallwise.analysis.timeline.work import busy_of, looked_up, of_process
+from stallwise.schemas.timeline import NO_ROW, StackFrame, Timeline
 
 OWN = "own"  # the program's, with no sign of what
 DISPATCH = "dispatch"  # the framework's way to a launch, which is launch_overhead's
+SET_UP = "set_up"  # a library's, for a kernel or a shape that it has not met before
 LOADING = ("no_workers", "few_workers", "new_workers", "loading")
 
 # The other kinds are cases of host_work. The first that matches a frame, an operator or a range counts.
@@ -66,9 +69,24 @@ def _sampled(step: TypicalStep) -> dict[str, Busy]:
     # A framework's code need not be Python's. The host is then seen at a line that launches.
     launching = spans["stack"].isin(step.ops["stack"][step.ops["kind"] != "copy"]) & timeline.exact_lines
     kinds = kinds.mask(launching & (kinds == OWN), DISPATCH)
+    if step.choice.is_slow:  # a backward pass that is slow only in some steps has met a new shape
+        in_backward = of_stacks(timeline, spans["stack"].to_numpy()) & Activity.BACKWARD > 0
+        kinds = kinds.mask(in_backward & (kinds == DISPATCH), SET_UP)
     # A stack that was sampled as it changed lacks its outer frames.
     kinds = kinds[(kinds != DISPATCH) | with_program_frame(timeline, spans["stack"].to_numpy())]
     return {str(kind): busy_of(own) for kind, own in spans.groupby(kinds)}
+
+
+def _after_set_up(step: TypicalStep) -> Mask:
+    """The calls that launch a kernel for the run's first time, or end a long time inside a product's operator."""
+    timeline, replay = step.scope.timeline, step.replay
+    firsts = of_process(timeline.gpu_ops, step.scope.process)["name"].drop_duplicates().index
+    is_first = step.ops["row"].isin(firsts) & (step.ops["kind"] == "kernel") & timeline.exact_lines
+    began_ns = looked_up(timeline.operators["start_ns"].to_numpy(), step.work["operator"].to_numpy())
+    inside_us = (step.calls["start_ns"].to_numpy()[replay.call] - began_ns) / 1e3
+    multiplies = step.work["family"].isin(MATRIX_FAMILIES).to_numpy() & (began_ns != NO_ROW)
+    inside = multiplies & (inside_us > threshold.MOST * replay.work[replay.call])
+    return replay.calls_of(is_first.to_numpy() | inside)
 
 
 @once_each
@@ -89,5 +107,5 @@ def kinds_of_work(step: TypicalStep) -> NDArray[np.str_]:
     found = np.array(list(times))[np.argmax(list(times.values()), axis=0)]
     # Work on the CPU can have the same frames, but it takes longer, or leads to a copy and not to a launch.
     launches = ~replay.calls_of(step.of_family("upload")) | (step.framework == "jax")
-    is_brief = launches & (replay.work < threshold.LONGEST_DISPATCH_US) & np.isin(found, (DISPATCH, "library"))
-    return np.where(is_brief, DISPATCH, np.where(found == DISPATCH, OWN, found))
+    is_brief = launches & (replay.work < threshold.LONGEST_DISPATCH_US) & np.isin(found, (DISPATCH, SET_UP, "library"))
+    return np.select([is_brief, found != DISPATCH, _after_set_up(step)], [DISPATCH, found, SET_UP], OWN)

@@ -44,6 +44,10 @@ class Candidate:
     sets_pace: bool = False  # the host waits for a producer, so what it saves elsewhere it would wait longer
     spread: bool = False  # its host time lies in all calls alike, as the profiler's does
 
+    @property
+    def cases(self) -> set[str | None]:
+        return {each.case for each in self.remarks} or {self.case}
+
 
 def quickest(*candidates: Candidate | None) -> Candidate | None:
     """The one whose fix leaves the shortest step."""

@@ -14,6 +14,7 @@ from stallwise.backends.timelines.nesting import Nesting, Rows, by_thread
 from stallwise.schemas.timeline import NO_ROW, OPERATOR_COLUMNS, Input, Module, ModulePath, Tensor
 
 MAX_PATH_MODULES = 1000
+SAME_CALL_NS = 50_000_000  # a first launch may load its kernel
 BACKWARD_WRAPPER = "autograd::engine::evaluate_function"
 # What links a backward operator to its forward one. The threads are numbered as PyTorch does, from 1.
 RECORDED_COLUMNS = {**OPERATOR_COLUMNS, "sequence": int, "torch_thread": int, "for_thread": int}
@@ -85,10 +86,23 @@ def _forward_rows(operators: pd.DataFrame) -> Rows:
     return found
 
 
+def _modules_of(calls: pd.DataFrame, operators: pd.DataFrame) -> "pd.Series[Any]":
+    """The launch that begins a detailed stretch is in an operator that was not seen. The next may be from its line."""
+    keys = ["process", "thread", "stack"]
+    lacking = calls.loc[calls["module"].isna() & (calls["stack"] != NO_ROW), ["start_ns", *keys]].sort_values(
+        "start_ns"
+    )
+    later = operators[["start_ns", "module", *keys]]
+    found = pd.merge_asof(lacking, later, on="start_ns", by=keys, direction="forward", tolerance=SAME_CALL_NS)
+    return calls["module"].combine_first(found["module"].set_axis(lacking.index).dropna())
+
+
 def linked(recorded: pd.DataFrame, calls: pd.DataFrame) -> pd.DataFrame:
-    """From all processes' RECORDED_COLUMNS. Gives each call its operator."""
+    """From all processes' RECORDED_COLUMNS. Gives each call its operator, and a module if it lacks one."""
     operators = in_order(recorded)
     nesting = Nesting(by_thread(operators))
     operators["parent"], calls["operator"] = nesting.parents, nesting.around(by_thread(calls))
     operators["forward"] = _forward_rows(operators)
+    if len(operators):
+        calls["module"] = _modules_of(calls, operators)
     return operators[list(OPERATOR_COLUMNS)]

@@ -445,3 +445,27 @@ def test_a_function_outside_any_module_is_named():
             program.layers()
 
     assert finding("launch_overhead", step).fix.startswith("Replay trunk() as a CUDA graph")
+
+
+def test_a_library_that_prepares_kernels_is_not_the_programs_own_work():
+    def step(program):
+        with program.inside("torch/nn/modules/conv.py forward", "aten::cudnn_convolution"):
+            program.host(9000)
+            program.kernel(GEMM, 500)
+
+    assert "whenever it meets a new shape" in finding("host_work", step).fix
+
+
+def test_a_gain_leaves_out_the_steps_that_need_another_fix():
+    numbers = count()
+
+    def step(program):
+        if next(numbers) % 4 == 2:
+            working("torch/utils/data/dataloader.py _get_iterator")(program)
+            with program.inside("torch/utils/data/dataloader.py _get_iterator"):
+                program.host(40_000)
+        working(("augment", 4))(program)
+
+    first = finding("host_work", step)
+    assert "persistent_workers" in first.fix
+    assert first.wall_speedup < 3.5  # without all host work it would be over 15

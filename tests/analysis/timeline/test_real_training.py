@@ -95,3 +95,20 @@ def test_another_user_of_the_gpu_changes_times_but_no_count(with_operators, tmp_
     events.tofile(file)
     reply = stallwise.analyze_timeline(profile=folder)
     assert reply.families[0].flops / reply.steps == pytest.approx(FLOPS["lora"], rel=0.01)
+
+
+def test_a_graph_does_not_hide_what_fusing_gains(by_module):
+    """Compiled and replayed, a step took 2.99 ms in place of 4.01."""
+    first = by_module["graph"].findings[0]
+    assert (first.cause, first.wall_speedup) == ("unfused_kernels", pytest.approx(1.34, rel=0.15))
+
+
+def test_a_family_with_next_to_no_formula_has_no_count(by_module):
+    (row,) = (row for row in by_module["compiled"].families if row.family == "elementwise")
+    assert (row.flops, row.bytes, row.no_formula_pct) == (None, None, 100)
+
+
+def test_a_report_and_the_roofline_agree_on_a_librarys_kernel(with_operators, tmp_path):
+    stallwise.write_report(profile=with_operators / "nanogpt", output_dir=tmp_path)
+    assert "is near neither roof" in (tmp_path / "bottleneck_report.md").read_text()
+    assert "is near neither roof" in stallwise.roofline(profile=with_operators / "nanogpt").summary

@@ -39,6 +39,9 @@ class Model(nn.Module):
         for block in self.body["blocks"]: x = call(block, x, name)
         return x
 
+class Fresh(nn.Module):
+    def forward(self, x): return launch(b"fresh") * 0 + x.neg()
+
 def section(name):
     cuda.fake_pop(); cuda.fake_push(name); launch(b"begin " + name)
 
@@ -65,6 +68,8 @@ section(b"many")
 for _ in range(30000): x.neg()
 Kernel.apply(x, b"after many")
 section(b"quiet")
+for _ in range(400): Kernel.apply(x, b"steady")
+with torch.no_grad(): Fresh()(x)
 for _ in range(400): Kernel.apply(x, b"steady")
 cuda.fake_begin_capture(); model(x, b"steady"); cuda.fake_end_capture()
 for _ in range(100): cuda.fake_call(b"cudaGraphLaunch", 0)
@@ -188,6 +193,11 @@ def test_long_work_on_the_cpu_cannot_fill_the_recording(timeline):
 
 def test_quiet_stretches_have_no_operators(timeline):
     assert 0 < len(operators(timeline, "quiet", "Kernel")) < 200
+
+
+def test_the_launch_that_ends_a_quiet_stretch_has_its_module(timeline):
+    (call,) = timeline.gpu_ops.loc[timeline.gpu_ops["name"] == "fresh", "call"]
+    assert path_of(timeline.calls["module"][call]) == "Fresh"
 
 
 def test_a_replay_has_the_operators_of_its_capture(timeline):
