@@ -86,7 +86,7 @@ def _forward_rows(operators: pd.DataFrame) -> Rows:
     return found
 
 
-def _modules_of(calls: pd.DataFrame, operators: pd.DataFrame) -> "pd.Series[Any]":
+def _fill_modules(calls: pd.DataFrame, operators: pd.DataFrame) -> None:
     """The launch that begins a detailed stretch is in an operator that was not seen. The next may be from its line."""
     keys = ["process", "thread", "stack"]
     lacking = calls.loc[calls["module"].isna() & (calls["stack"] != NO_ROW), ["start_ns", *keys]].sort_values(
@@ -94,7 +94,8 @@ def _modules_of(calls: pd.DataFrame, operators: pd.DataFrame) -> "pd.Series[Any]
     )
     later = operators[["start_ns", "module", *keys]]
     found = pd.merge_asof(lacking, later, on="start_ns", by=keys, direction="forward", tolerance=SAME_CALL_NS)
-    return calls["module"].combine_first(found["module"].set_axis(lacking.index).dropna())
+    modules = found["module"].set_axis(lacking.index).dropna()
+    calls.loc[modules.index, "module"] = modules
 
 
 def linked(recorded: pd.DataFrame, calls: pd.DataFrame) -> pd.DataFrame:
@@ -104,5 +105,5 @@ def linked(recorded: pd.DataFrame, calls: pd.DataFrame) -> pd.DataFrame:
     operators["parent"], calls["operator"] = nesting.parents, nesting.around(by_thread(calls))
     operators["forward"] = _forward_rows(operators)
     if len(operators):
-        calls["module"] = _modules_of(calls, operators)
+        _fill_modules(calls, operators)
     return operators[list(OPERATOR_COLUMNS)]
