@@ -97,7 +97,9 @@ def test_a_refused_timeline_does_not_wait_for_the_deadline(machine_with, tmp_pat
 
 def test_an_endless_program_goes_deep_on_an_early_launch_and_is_ended_there(machine_with):
     machine = machine_with(driver=True)
-    steps = [launch(us=5, blocks=1), *(launch(us=us) for us in (900, 1001, 1100, 998, 1002, 999, 1000)), FOR_EVER]
+    # They are so long that a pause of this machine's between two of them cannot pass for warm-up.
+    launches = [launch(us=200 * us) for us in (900, 1001, 1100, 998, 1002, 999, 1000)]
+    steps = [launch(us=5, blocks=1), *launches, FOR_EVER]
     reply = profile(*steps, timeout_s=6)
     assert (reply.launch, bool(reply.metrics.occupancy_pct)) == (2, True)
     assert [run["options"]["--kill"] for run in machine.runs()] == ["yes"]
