@@ -5,11 +5,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
-from weakref import WeakKeyDictionary
 
 import numpy as np
 import pandas as pd
 
+from stallwise.analysis.caching import once_each
 from stallwise.analysis.launches.names import matching, short_names, why_passed_over
 from stallwise.analysis.launches.outliers import excess_us
 from stallwise.analysis.timeline.scope import scope_of
@@ -35,9 +35,6 @@ class Ranking:
     warm_us: "pd.Series[float]"  # total_us, less the excess of a kernel's first launch in a process
 
 
-_rankings: WeakKeyDictionary[Profile, Ranking] = WeakKeyDictionary()
-
-
 def number(value: Any) -> float | None:
     """A cell of a table, with None for what was not collected."""
     return None if value is None or pd.isna(value) else float(value)
@@ -55,26 +52,25 @@ def _warm_totals(totals: "pd.Series[float]", top: list[pd.DataFrame], excess: "p
     return warm.sort_values(ascending=False, kind="stable")
 
 
+@once_each
 def ranking(profile: Profile) -> Ranking:
     """Without durations the order is by samples or traced cycles, and after that by name."""
-    if profile not in _rankings:
-        time, calls = profile.launches["duration_us"], profile.launches["calls"]
-        figures = pd.DataFrame({"launches": calls, "timed": calls.where(time.notna()), "total_us": time})
-        groups = figures.groupby(profile.launches["kernel"], sort=False)
-        totals = groups.sum(min_count=1)
-        totals = totals.reindex(sorted({*totals.index, *(measured.kernel for measured in profile.measurements)}))
-        cost = dict.fromkeys(totals.index, 0.0)
-        if len(totals) > 1 and totals["total_us"].isna().all():
-            for measured in profile.measurements:
-                if measured.code and measured.kernel != UNKNOWN_KERNEL:
-                    cost[measured.kernel] += measured.code.instructions[["samples", "latency_cycles"]].sum().sum()
-        totals = totals.assign(cost=pd.Series(cost)).sort_values(["total_us", "cost"], ascending=False, kind="stable")
-        rows: Mapping[Any, Any] = groups.indices
-        top = [profile.launches.take(rows[name]) for name in totals["total_us"].dropna().index[:OUTLIER_KERNELS]]
-        excess = excess_us(top)
-        warm = _warm_totals(totals["total_us"], top, excess)
-        _rankings[profile] = Ranking(totals.drop(columns="cost"), short_names(totals.index), rows, excess, warm)
-    return _rankings[profile]
+    time, calls = profile.launches["duration_us"], profile.launches["calls"]
+    figures = pd.DataFrame({"launches": calls, "timed": calls.where(time.notna()), "total_us": time})
+    groups = figures.groupby(profile.launches["kernel"], sort=False)
+    totals = groups.sum(min_count=1)
+    totals = totals.reindex(sorted({*totals.index, *(measured.kernel for measured in profile.measurements)}))
+    cost = dict.fromkeys(totals.index, 0.0)
+    if len(totals) > 1 and totals["total_us"].isna().all():
+        for measured in profile.measurements:
+            if measured.code and measured.kernel != UNKNOWN_KERNEL:
+                cost[measured.kernel] += measured.code.instructions[["samples", "latency_cycles"]].sum().sum()
+    totals = totals.assign(cost=pd.Series(cost)).sort_values(["total_us", "cost"], ascending=False, kind="stable")
+    rows: Mapping[Any, Any] = groups.indices
+    top = [profile.launches.take(rows[name]) for name in totals["total_us"].dropna().index[:OUTLIER_KERNELS]]
+    excess = excess_us(top)
+    warm = _warm_totals(totals["total_us"], top, excess)
+    return Ranking(totals.drop(columns="cost"), short_names(totals.index), rows, excess, warm)
 
 
 @dataclass(frozen=True)
@@ -83,18 +79,14 @@ class _Steady:
     total_us: "pd.Series[float]"  # by full name, the most time first
 
 
-_steady: WeakKeyDictionary[Profile, _Steady | None] = WeakKeyDictionary()
-
-
+@once_each
 def _steady_part(profile: Profile) -> _Steady | None:
     """The launches of the steps that repeat, so that start-up, compiling and warm-up decide nothing."""
-    if profile not in _steady:
-        _steady[profile] = None
-        if (scope := scope_of(profile)) and not scope.everything:
-            launches = profile.launches[profile.launches.index.isin(scope.ops["launch"])]
-            totals = launches.groupby("kernel")["duration_us"].sum().sort_values(ascending=False, kind="stable")
-            _steady[profile] = _Steady(launches.index, totals) if totals.sum() > 0 else None
-    return _steady[profile]
+    if (scope := scope_of(profile)) and not scope.everything:
+        launches = profile.launches[profile.launches.index.isin(scope.ops["launch"])]
+        totals = launches.groupby("kernel")["duration_us"].sum().sort_values(ascending=False, kind="stable")
+        return _Steady(launches.index, totals) if totals.sum() > 0 else None
+    return None
 
 
 def launches_of(profile: Profile, kernel: str) -> pd.DataFrame:

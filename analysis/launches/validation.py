@@ -3,11 +3,11 @@
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
-from weakref import WeakKeyDictionary
 
 import numpy as np
 import pandas as pd
 
+from stallwise.analysis.caching import once_each
 from stallwise.analysis.intervals import Busy
 from stallwise.analysis.launches.names import is_collective
 from stallwise.analysis.launches.selection import ranking
@@ -27,8 +27,6 @@ MOSTLY = 0.5
 NAMES_SHOWN = 5
 _NEVER_ZERO = ("waves", "instructions", "active_lanes", "occupancy_limit_pct", "clock_mhz", "peak_gbps")
 _BYTES = ("read_bytes", "written_bytes", "dram_bytes")
-
-_caveats: WeakKeyDictionary[Profile, list[str]] = WeakKeyDictionary()
 
 
 def _possible(name: str, value: object) -> bool:
@@ -187,8 +185,11 @@ def _about_overlap(profile: Profile) -> Iterator[str]:
         )
 
 
+@once_each
+def _about_ranking(profile: Profile) -> list[str]:
+    return [*_about_unmeasured(profile), *_about_outliers(profile), *_about_overlap(profile)]
+
+
 def caveats_of(profile: Profile) -> list[str]:
     """The reader's notes, and what misleads in the ranking. Ask after narrowing: a skipped warm-up misleads no one."""
-    if profile not in _caveats:
-        _caveats[profile] = [*_about_unmeasured(profile), *_about_outliers(profile), *_about_overlap(profile)]
-    return [*profile.notes, *_caveats[profile]]
+    return [*profile.notes, *_about_ranking(profile)]

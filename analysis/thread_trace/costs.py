@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import numpy as np
 import pandas as pd
 
+from stallwise.analysis.caching import once_each
 from stallwise.analysis.code.sites import sites
 from stallwise.analysis.code.source import file_of, source_text
 from stallwise.analysis.thread_trace.hidden import hidden_cycles
@@ -21,7 +21,6 @@ from stallwise.schemas.units import clip, percent
 
 SPREAD_PCT = 10  # when no row holds more, no row stands out
 _PARTS = ["wait", "stall", "issue", "idle"]
-_tables: WeakKeyDictionary[Trace, pd.DataFrame] = WeakKeyDictionary()
 
 
 def _idle_and_hidden(trace: Trace) -> tuple[Any, Any]:
@@ -40,22 +39,21 @@ def _idle_and_hidden(trace: Trace) -> tuple[Any, Any]:
     return np.bincount(rows, idle, len(table)), np.bincount(rows, hidden, len(table))
 
 
+@once_each
 def instruction_costs(trace: Trace) -> pd.DataFrame:
     """The instructions that ran, without the drain: executions, wait, stall, issue, idle, cost and non_hidden."""
-    if trace not in _tables:
-        table = trace.instructions
-        waits = table["kind"].isin(NOT_STALL)
-        idle, hidden = _idle_and_hidden(trace)
-        costs = table[["executions"]].assign(
-            wait=table["latency"].where(waits, 0),
-            stall=table["stall"].mask(waits, 0),
-            issue=(table["latency"] - table["stall"]).mask(waits, 0),
-            idle=idle,
-            cost=table["latency"] + idle,
-            non_hidden=table["latency"] + idle - hidden,
-        )
-        _tables[trace] = costs[(table["executions"] > 0) & (table["kind"] != "drain")].astype(np.int64)
-    return _tables[trace]
+    table = trace.instructions
+    waits = table["kind"].isin(NOT_STALL)
+    idle, hidden = _idle_and_hidden(trace)
+    costs = table[["executions"]].assign(
+        wait=table["latency"].where(waits, 0),
+        stall=table["stall"].mask(waits, 0),
+        issue=(table["latency"] - table["stall"]).mask(waits, 0),
+        idle=idle,
+        cost=table["latency"] + idle,
+        non_hidden=table["latency"] + idle - hidden,
+    )
+    return costs[(table["executions"] > 0) & (table["kind"] != "drain")].astype(np.int64)
 
 
 def _ranked(trace: Trace, costs: pd.DataFrame, wanted: slice) -> list[tuple[Any, dict[str, Any]]]:

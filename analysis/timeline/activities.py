@@ -9,7 +9,7 @@ import pandas as pd
 
 from stallwise.analysis.intervals import Busy, Ints, Mask
 from stallwise.analysis.timeline.turns import Turns
-from stallwise.analysis.timeline.work import Work, busy_of, by_identity, chosen, looked_up, of_process
+from stallwise.analysis.timeline.work import Work, busy_of, by_identity, chosen, looked_up, objects_at, of_process
 from stallwise.schemas.timeline import NO_ROW, StackFrame, Timeline
 
 MOST = 0.5
@@ -224,16 +224,11 @@ class Activities:
     def goes_through_layers(self, turns: Turns) -> bool:
         """Whether the same launch comes from another module in each turn. In steps, it comes from the same one."""
         work, own = self.work, turns.submissions
-        modules = np.append(work.timeline.calls["module"].to_numpy(), np.array([None]))[work.call[own]]
-        launches = pd.DataFrame(
-            {
-                "turn": np.repeat(np.arange(len(turns)), turns.lengths),
-                "kernel": work.identity[own],
-                "stack": self._stacks[own],
-            }
-        )[named := pd.notna(modules)]
-        if launches.empty or not work.timeline.exact_lines:  # a trace's modules have only their classes
+        modules = objects_at(work.timeline.calls["module"], work.call[own])
+        if not (work.timeline.exact_lines and (named := pd.notna(modules)).any()):  # a trace's have only their classes
             return False
+        turn = np.repeat(np.arange(len(turns)), turns.lengths)
+        launches = pd.DataFrame({"turn": turn, "kernel": work.identity[own], "stack": self._stacks[own]})[named]
         paths, codes = by_identity(modules[named])
         launches = launches.assign(module=pd.factorize(pd.Series(paths, dtype=object))[0][codes]).drop_duplicates()
         again = launches.duplicated(["kernel", "stack"]) & (launches["turn"] > launches["turn"].min())

@@ -17,6 +17,7 @@ from stallwise.analysis.timeline.wall_time import shares
 from stallwise.analysis.timeline.work import hashed
 from stallwise.schemas.timeline import NO_ROW, Timeline
 
+Times = NDArray[np.float64]
 NEARLY_ALL = 0.95
 SAME_WORK = 1.25  # launches of a kernel whose mean times are within this factor are taken to have the same shapes
 
@@ -60,6 +61,20 @@ def _in_repeated_steps(scope: Scope, key: Ints) -> Mask:
     return _among(scope, steps.rows_of(np.flatnonzero(is_steady & (known > NEARLY_ALL * steps.turns.lengths))))
 
 
+def _factors(kinds: Ints, own_us: Times, like: Ints, like_us: Times, repeated: Mask) -> tuple[Times, Times, Times]:
+    """For each kind of example, how much more it stands for: in operations on the GPU, in time, and in work."""
+    examples, examples_us = np.bincount(kinds), np.bincount(kinds, own_us).clip(1e-9)
+
+    def shares(among: Mask) -> tuple[Times, Times]:
+        count, time_us = (np.bincount(like, weights, len(examples)) for weights in (among, like_us * among))
+        return count / examples, time_us / examples_us
+
+    (by_count, by_time), (sure_count, sure_time) = shares(np.ones(len(like), bool)), shares(repeated)
+    other_count, other_time = by_count - sure_count, by_time - sure_time
+    is_same = (other_time < other_count * SAME_WORK) & (other_count < other_time * SAME_WORK)
+    return by_count, by_time, sure_count + np.where(is_same, other_count, other_time)
+
+
 def _stand_ins(scope: Scope) -> pd.DataFrame:
     """Work without host records is shared out as like work is where it has them.
 
@@ -82,15 +97,7 @@ def _stand_ins(scope: Scope) -> pd.DataFrame:
                 kinds, distinct = pd.factorize(key[examples])
                 like = pd.Index(distinct).get_indexer(pd.Index(key[left]))
                 served, like = np.flatnonzero(left)[like != NO_ROW], like[like != NO_ROW]
-                by_count, by_time, sure_count, sure_time = (
-                    np.bincount(like, weights[served] * among, len(distinct))
-                    / np.bincount(kinds, weights[examples]).clip(1e-9)
-                    for among in (True, repeated[served])
-                    for weights in (np.ones(len(times)), times)
-                )
-                other_count, other_time = by_count - sure_count, by_time - sure_time
-                is_same = (other_time < other_count * SAME_WORK) & (other_count < other_time * SAME_WORK)
-                factors = (by_count, by_time, sure_count + np.where(is_same, other_count, other_time))
+                factors = _factors(kinds, times[examples], like, times[served], repeated[served])
                 for total, factor in zip((count, time_factor, work_factor), factors, strict=True):
                     total[served] -= 1
                     total[examples] += factor[kinds]

@@ -3,14 +3,16 @@
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 
 from stallwise.analysis.caching import once_each
 from stallwise.analysis.intervals import Ints, Mask
-from stallwise.analysis.timeline.work import by_identity, looked_up
-from stallwise.schemas.timeline import NO_ROW, Timeline, tensors_in
+from stallwise.analysis.timeline.work import by_identity, looked_up, objects_at
+from stallwise.schemas.timeline import NO_ROW, Input, Timeline, tensors_in
 
 _BACKWARD = re.compile(r"^autograd::engine::|Backward\d*$")
 _COMMUNICATES = re.compile(r"c10d::|[nr]ccl:|record_param_comms")
@@ -21,6 +23,26 @@ MAX_ORDER = 3  # of a derivative
 def named(timeline: Timeline, test: Callable[[str], object]) -> Mask:
     codes, names = pd.factorize(timeline.operators["name"].to_numpy())
     return np.array([*(bool(test(name)) for name in names), False])[codes]
+
+
+def callable_operators(timeline: Timeline) -> Mask:
+    """Those that a program can call, such as aten::linear, and not those that only wrap others."""
+    return named(timeline, lambda name: "::" in name and "autograd::" not in name)
+
+
+@once_each
+def _columns(timeline: Timeline) -> list[NDArray[Any]]:
+    """Looking one value up in a table is slow."""
+    return [timeline.operators[column].to_numpy() for column in ("name", "inputs", "parent")]
+
+
+def outwards_from(timeline: Timeline, row: int) -> list[tuple[str, tuple[Input, ...]]]:
+    """The names and inputs of an operator and of those around it, innermost first."""
+    (names, inputs, parents), found = _columns(timeline), []
+    while row != NO_ROW:
+        found.append((names[row], inputs[row] or ()))
+        row = parents[row]
+    return found
 
 
 def enclosing(timeline: Timeline, wanted: Mask, outermost: bool) -> Ints:
@@ -83,7 +105,7 @@ def passes_of(timeline: Timeline) -> Passes:
 
 def shape_keys(timeline: Timeline, operators: Ints) -> Ints:
     """Equal for operators whose tensors have the same shapes."""
-    inputs, codes = by_identity(np.append(timeline.operators["inputs"].to_numpy(), np.array([None]))[operators])
+    inputs, codes = by_identity(objects_at(timeline.operators["inputs"], operators))
     return np.array([hash(tuple(each.shape for each in tensors_in(own))) for own in inputs], np.int64)[codes]
 
 

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from numpy.typing import NDArray
 
 from stallwise.analysis.intervals import Ints
 from stallwise.analysis.operators.roofs import MATRIX_FAMILIES
@@ -16,19 +15,15 @@ from stallwise.analysis.timeline.arithmetic import SUMS, counted_work, figures_o
 from stallwise.analysis.timeline.charges import kernel_names
 from stallwise.analysis.timeline.frames import heaviest, library_frame, library_line, user_frame
 from stallwise.analysis.timeline.modules import modules_of
-from stallwise.analysis.timeline.nesting import named
+from stallwise.analysis.timeline.nesting import callable_operators
 from stallwise.analysis.timeline.scope import Scope
-from stallwise.analysis.timeline.work import by_identity, hashed
+from stallwise.analysis.timeline.work import by_identity, hashed, objects_at
 from stallwise.schemas.counters import Device
 from stallwise.schemas.program import OperatorTime
-from stallwise.schemas.timeline import NO_ROW, Input, Tensor, Timeline, tensors_in
+from stallwise.schemas.timeline import NO_ROW, Input, Tensor, tensors_in
 
 TENSORS_SHOWN = 4  # attention's backward takes a gradient, the queries, the keys and the values
 Shapes = tuple[tuple[int | None, ...], ...]
-
-
-def _cells(timeline: Timeline, column: str, operators: Ints) -> NDArray[np.object_]:
-    return np.append(timeline.operators[column].to_numpy(), np.array([None]))[operators]
 
 
 def _tensors(inputs: tuple[Input, ...] | None) -> list[Tensor]:
@@ -67,10 +62,10 @@ def _keyed(scope: Scope, work: pd.DataFrame) -> tuple[pd.DataFrame, list[Shapes]
     """With the name, the row and the calls of each, and its shapes as an index into the list."""
     timeline, ops, operators = scope.timeline, work.index.to_numpy(), work["operator"].to_numpy()
     # An operator that only wraps compiled code or a user's kernel says less than the kernel's name.
-    tells = np.append(named(timeline, lambda name: "::" in name and "autograd::" not in name), False)[operators]
+    tells = np.append(callable_operators(timeline), False)[operators]
     tells |= work["counted_us"].to_numpy() > 0
-    names = np.where(tells, _cells(timeline, "name", operators), kernel_names(timeline, ops))
-    inputs, codes = by_identity(_cells(timeline, "inputs", np.where(tells, operators, NO_ROW)))
+    names = np.where(tells, objects_at(timeline.operators["name"], operators), kernel_names(timeline, ops))
+    inputs, codes = by_identity(objects_at(timeline.operators["inputs"], np.where(tells, operators, NO_ROW)))
     tensors = list(map(_tensors, inputs))
     shapes: list[Shapes] = [tuple(each.shape for each in own) for own in tensors]
     # Where the capture has no types, a kernel's name may tell only their size, which is enough for counting bytes.

@@ -12,7 +12,7 @@ from stallwise.analysis.timeline.charges import gpu_charges, idle_charges, kerne
 from stallwise.analysis.timeline.frames import library_frame, library_line, user_frame
 from stallwise.analysis.timeline.gaps import host_modules
 from stallwise.analysis.timeline.modules import modules_of
-from stallwise.analysis.timeline.nesting import enclosing, named, operator_of_ops, passes_of
+from stallwise.analysis.timeline.nesting import callable_operators, enclosing, operator_of_ops, passes_of
 from stallwise.analysis.timeline.scope import Scope
 from stallwise.analysis.timeline.work import looked_up
 from stallwise.schemas.program import CallSite
@@ -34,8 +34,7 @@ class _Site(NamedTuple):
 
 def _labels(timeline: Timeline, ops: Ints, operators: Ints) -> "pd.Series[str]":
     """The outermost operator that a program can call, such as aten::linear; or else the GPU operation, if any."""
-    callable_ones = named(timeline, lambda name: "::" in name and "autograd::" not in name)
-    called = looked_up(enclosing(timeline, callable_ones, outermost=True), operators)
+    called = looked_up(enclosing(timeline, callable_operators(timeline), outermost=True), operators)
     called = np.where(called == NO_ROW, operators, called)
     labels = kernel_names(timeline, ops)
     labels[called != NO_ROW] = timeline.operators["name"].to_numpy()[called[called != NO_ROW]]

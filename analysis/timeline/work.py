@@ -38,6 +38,11 @@ def looked_up(values: Ints, rows: Ints) -> Ints:
     return np.append(values, NO_ROW)[rows]
 
 
+def objects_at(column: "pd.Series[Any]", rows: Ints) -> NDArray[np.object_]:
+    """The object at each row, and None for NO_ROW."""
+    return np.append(column.to_numpy(), np.array([None]))[rows]
+
+
 def by_identity(objects: NDArray[np.object_]) -> tuple[list[Any], Ints]:
     """The distinct objects, and each row's place among them. Rows share large tuples, which are slow to hash."""
     _, firsts, codes = np.unique(np.fromiter(map(id, objects), np.int64, len(objects)), True, True)

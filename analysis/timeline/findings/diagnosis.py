@@ -23,7 +23,7 @@ from stallwise.analysis.timeline.findings import (
     traffic_rules,
 )
 from stallwise.analysis.timeline.findings.choice import choose
-from stallwise.analysis.timeline.findings.rule import Candidate, Remark
+from stallwise.analysis.timeline.findings.rule import Candidate
 from stallwise.analysis.timeline.findings.step import TypicalStep, heaviest_place, typical_step
 from stallwise.analysis.timeline.findings.unassessed import NO_SOUND_PART, not_assessed
 from stallwise.analysis.timeline.frames import MAX_FUNCTION_CHARACTERS, library_line, stack_of_ops
@@ -92,8 +92,7 @@ def _finding(
     line = frame.line if frame and step.scope.timeline.exact_lines else None
     source = Frame(frame.file, line) if frame and frame.file else None
     cause = CAUSES["program", candidate.cause]
-    remarks = candidate.remarks or [Remark(candidate.case, candidate.words)]
-    parts = [step.device.traits.say(cause.fix(step.terms, each.case), **each.words) for each in remarks]
+    parts = [step.device.traits.say(cause.fix(step.terms, each.case), **each.words) for each in candidate.advice]
     return Finding(
         cause=cause.name,
         level=cause.level,

@@ -1,10 +1,8 @@
 """What the rules about the GPU's work share."""
 
 import re
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from stallwise.analysis.caching import once_each
 from stallwise.analysis.findings.calibration import fit, hardware, threshold
@@ -14,6 +12,7 @@ from stallwise.analysis.timeline.findings.replay import Mask, Times
 from stallwise.analysis.timeline.findings.roles import Role, Width, role_of, width_of
 from stallwise.analysis.timeline.findings.rule import figure
 from stallwise.analysis.timeline.findings.step import TypicalStep
+from stallwise.analysis.timeline.nesting import outwards_from
 from stallwise.schemas.findings import Evidence
 from stallwise.schemas.timeline import NO_ROW, Input, Tensor
 from stallwise.schemas.units import format_duration
@@ -80,21 +79,9 @@ def streaming_us(step: TypicalStep) -> Times:
     return np.asarray(step.work["bytes"].to_numpy(float) / (gbps * fit.BANDWIDTH_REACHED * 1e3))
 
 
-@once_each
-def _operator_columns(step: TypicalStep) -> list[NDArray[Any]]:
-    """Looking one value up in a table is slow."""
-    table = step.scope.timeline.operators
-    return [column.to_numpy() for column in (step.ops["operator"], table["name"], table["inputs"], table["parent"])]
-
-
 def operators_around(step: TypicalStep, op: int) -> list[tuple[str, tuple[Input, ...]]]:
     """The names and inputs of the operators that launched an operation, innermost first."""
-    launchers, names, inputs, parents = _operator_columns(step)
-    row, found = launchers[op], []
-    while row != NO_ROW:
-        found.append((names[row], inputs[row] or ()))
-        row = parents[row]
-    return found
+    return outwards_from(step.scope.timeline, step.operators[op])
 
 
 def longest(step: TypicalStep, ops: Mask) -> int:

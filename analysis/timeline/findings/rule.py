@@ -45,8 +45,12 @@ class Candidate:
     spread: bool = False  # its host time lies in all calls alike, as the profiler's does
 
     @property
+    def advice(self) -> Sequence[Remark]:
+        return self.remarks or [Remark(self.case, self.words)]
+
+    @property
     def cases(self) -> set[str | None]:
-        return {each.case for each in self.remarks} or {self.case}
+        return {each.case for each in self.advice}
 
 
 def quickest(*candidates: Candidate | None) -> Candidate | None:

@@ -148,6 +148,11 @@ class TypicalStep:
         return self.time_us * after / before if before else self.time_us
 
     @cached_property
+    def operators(self) -> list[int]:
+        """The column `operator`, for looking single values up."""
+        return self.ops["operator"].tolist()
+
+    @cached_property
     def work(self) -> pd.DataFrame:
         """The rows of `work_of` for `ops`."""
         return work_of(self.scope.timeline, self.device).take(self.ops["row"].to_numpy())

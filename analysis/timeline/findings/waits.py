@@ -1,7 +1,6 @@
 """Which call a wait for the GPU comes from, as its frames, its operators and its copy show."""
 
 import re
-from collections.abc import Iterator
 
 import numpy as np
 import pandas as pd
@@ -9,6 +8,7 @@ import pandas as pd
 from stallwise.analysis.ownership import Owner, file_owner
 from stallwise.analysis.timeline.findings.replay import Mask, Times
 from stallwise.analysis.timeline.findings.step import TypicalStep
+from stallwise.analysis.timeline.nesting import outwards_from
 from stallwise.schemas.timeline import NO_ROW, Timeline
 
 # Each is searched in the frames from the innermost up to the first outside the framework, written as "file function".
@@ -36,14 +36,6 @@ _BY_OPERATORS = {
 }
 _METHODS = {"item", "tolist", "cpu"}  # torch.profiler gives these a frame, which tells them from float() or a print
 _SYNCHRONIZE = re.compile(r"torch/cuda/__init__\.py synchronize$")
-
-
-def _operators(timeline: Timeline, row: int) -> Iterator[str]:
-    """PyTorch's own, innermost first."""
-    while row != NO_ROW:
-        if (name := timeline.operators["name"].to_numpy()[row]).startswith("aten::"):
-            yield name
-        row = timeline.operators["parent"].to_numpy()[row]
 
 
 def _named(timeline: Timeline, stack: int, operators: str, function: str, read: float) -> tuple[str, str, bool]:
@@ -85,7 +77,7 @@ def named_waits(step: TypicalStep, waits: Mask) -> pd.DataFrame:
     """For some of the step's calls: `kind`, which is a case of host_sync or `value`, `call`, `in_library`, `stack`."""
     timeline, calls = step.scope.timeline, step.calls.assign(read=_bytes_read(step))[waits]
     chains = {
-        row: "".join(f"{name} " for name in reversed(list(_operators(timeline, row))))
+        row: "".join(f"{name} " for name, _ in reversed(outwards_from(timeline, row)) if name.startswith("aten::"))
         for row in calls["operator"].unique().tolist()
     }
     keys = list(zip(calls["stack"].tolist(), calls["operator"].map(chains), calls["name"], calls["read"], strict=True))

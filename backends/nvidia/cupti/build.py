@@ -14,7 +14,10 @@ COMPILE_TIMEOUT_S = 120.0
 LIBRARY = "libstallwise_timeline.so"
 # nodelete: the driver and NVTX may close the library while its thread and handlers live on.
 _OPTIONS = ("-std=gnu11", "-O1", "-shared", "-fPIC", "-fvisibility=hidden", "-pthread", "-Wl,-z,nodelete")
-_HOOK_SOURCES = ("torch_hook.cpp", "event.h")  # the library compiles them, once it sees which PyTorch the program has
+_HOOK_SOURCES = (
+    "torch_hook.cpp",
+    "torch_hook.h",
+)  # the library compiles them, once it sees which PyTorch the program has
 _HASH_DIGITS = 16
 
 

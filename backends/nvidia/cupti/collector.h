@@ -5,7 +5,7 @@
  */
 #pragma once
 #define _GNU_SOURCE
-#include "event.h"
+#include "torch_hook.h"
 #include <dlfcn.h>
 #include <pthread.h>
 #include <stdio.h>
@@ -21,8 +21,17 @@
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MS 1000000L
 
-enum { KERNEL = 1, COPY, SET, CALL, RANGE_START, RANGE_END, HOST_SPAN, DETAIL_START, DETAIL_END, PAUSE, DUE, REFUSED };
-enum { OPERATOR = REFUSED + 1 };
+enum {
+    KERNEL = 1, COPY, SET, CALL, RANGE_START, RANGE_END, HOST_SPAN, DETAIL_START, DETAIL_END, PAUSE, DUE, REFUSED,
+    OPERATOR
+};
+
+typedef struct {
+    int64_t start, end;
+    uint64_t bytes;
+    uint16_t type, device;
+    uint32_t lane, correlation, name, detail[6];
+} Event;
 
 /* CUPTI's clock too, unless it says otherwise: the fact "clock" holds the difference. */
 static inline int64_t now(void) {

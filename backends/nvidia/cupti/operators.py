@@ -9,13 +9,13 @@ import numpy as np
 import pandas as pd
 
 from stallwise.backends.nvidia.cupti.files import ProcessFiles
+from stallwise.backends.timelines.backward import with_wrapper, wrappers_among
 from stallwise.backends.timelines.joining import in_order
 from stallwise.backends.timelines.nesting import Nesting, Rows, by_thread
 from stallwise.schemas.timeline import NO_ROW, OPERATOR_COLUMNS, Input, Module, ModulePath, Tensor
 
 MAX_PATH_MODULES = 1000
 SAME_CALL_NS = 50_000_000  # a first launch may load its kernel
-BACKWARD_WRAPPER = "autograd::engine::evaluate_function"
 # What links a backward operator to its forward one. The threads are numbered as PyTorch does, from 1.
 RECORDED_COLUMNS = {**OPERATOR_COLUMNS, "sequence": int, "torch_thread": int, "for_thread": int}
 # c10's names, where Python's are not just in lower case.
@@ -76,13 +76,9 @@ def _forward_rows(operators: pd.DataFrame) -> Rows:
     backward = numbered[numbered["for_thread"] > 0].assign(torch_thread=lambda table: table["for_thread"])
     forward = numbered[numbered["for_thread"] == 0].drop_duplicates(keys, keep="last")
     pairs = backward.merge(forward, on=keys, suffixes=("", "_forward"))
-    rows = pairs["row"].to_numpy()
-    parents = operators["parent"].to_numpy()[rows]
-    is_wrapped = pd.Series(np.append(operators["name"].to_numpy(), "")[parents], dtype=str).str.startswith(
-        BACKWARD_WRAPPER
-    )
+    rows = with_wrapper(pairs["row"].to_numpy(), operators["parent"].to_numpy(), wrappers_among(operators))
     found = np.full(len(operators), NO_ROW)
-    found[np.where(is_wrapped, parents, rows)] = pairs["row_forward"]
+    found[rows] = pairs["row_forward"]
     return found
 
 

@@ -1,5 +1,5 @@
 // Hands PyTorch's operators to the collector, which compiles this against the headers of the program's own PyTorch.
-#include "event.h"
+#include "torch_hook.h"
 #include <ATen/core/TensorBase.h>
 #include <ATen/record_function.h>
 #include <algorithm>

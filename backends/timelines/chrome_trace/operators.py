@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from stallwise.backends.timelines.backward import with_wrapper, wrappers_among
 from stallwise.backends.timelines.chrome_trace.document import Event
 from stallwise.backends.timelines.chrome_trace.events import (
     Intervals,
@@ -19,7 +20,6 @@ from stallwise.backends.timelines.nesting import Nesting, Rows, pick
 from stallwise.backends.timelines.operator_inputs import inputs_of
 from stallwise.schemas.timeline import NO_ROW, OPERATOR_COLUMNS
 
-BACKWARD_PREFIX = "autograd::engine::evaluate_function"
 _ABSENT = msgspec.Raw(b"")
 
 
@@ -50,16 +50,11 @@ class Operators:
         self._external_ids = integers([each.external_id for each in args])
         self._nesting = Nesting(self.table)
         self.table["parent"] = self._nesting.parents
-        self._is_wrapper = each_distinct(intervals.names, lambda name: name.startswith(BACKWARD_PREFIX)).astype(bool)
+        self._is_wrapper = wrappers_among(self.table)
         forward = np.full(len(args), NO_ROW)
         for backward_rows, forward_rows in (self._by_sequence(args), self._by_flow(flows)):
-            forward[self._with_wrapper(backward_rows)] = forward_rows
+            forward[with_wrapper(backward_rows, self._nesting.parents, self._is_wrapper)] = forward_rows
         self.table["forward"] = forward
-
-    def _with_wrapper(self, rows: Rows) -> Rows:
-        """The engine wraps each backward function in an operator of its own."""
-        parents = self._nesting.parents[rows]
-        return np.where((parents != NO_ROW) & self._is_wrapper[parents] & ~self._is_wrapper[rows], parents, rows)
 
     def _by_sequence(self, args: Sequence[_Args]) -> tuple[Rows, Rows]:
         """Operators carry their thread's next number until one takes it, so the last before the backward one did."""

@@ -14,7 +14,7 @@ pytestmark = NEEDS_A_COMPILER
 
 # It serves as PyTorch and as the hook.
 TORCH = """
-#include "event.h"
+#include "torch_hook.h"
 static OperatorSink sink; static bool listening; long build = BUILD;
 static void listen(bool on) { listening = on; }
 Listen *attach_hook(OperatorSink given) { return sink = given, listen; }

@@ -3,13 +3,6 @@
 #include <stdbool.h>
 #include <stdint.h>
 
-typedef struct {
-    int64_t start, end;
-    uint64_t bytes;
-    uint16_t type, device;
-    uint32_t lane, correlation, name, detail[6];
-} Event;
-
 /* Where in Python an operator was called. */
 typedef struct {
     uintptr_t frame;
