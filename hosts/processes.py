@@ -1,8 +1,6 @@
 """Ending whole trees of processes."""
 
-import ctypes
 import os
-import sys
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -11,13 +9,6 @@ import psutil
 
 GRACE_S = 3.0
 _POLL_S = 0.01
-_PR_SET_CHILD_SUBREAPER = 36
-
-
-def adopt_orphans() -> None:
-    """Keeps daemonised descendants under this process, where `end_descendants` finds them."""
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
 def _alive(process: psutil.Process) -> bool:

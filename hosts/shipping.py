@@ -17,7 +17,8 @@ def _sources(script: str) -> dict[Path, bytes]:
     """The script comes first. The packages that it may import lie beside it, under their own names."""
     package, _, name = script.rpartition(".")
     sources = {Path(f"{name}.py"): resources.files(package).joinpath(f"{name}.py").read_bytes()}
-    for each in sorted({package, _SHARED_PACKAGE}):
+    outer = "".join(package.partition(".standalone")[:2])
+    for each in sorted({package, outer, _SHARED_PACKAGE}):
         folder = Path(*each.split("."))
         sources |= {parent / "__init__.py": b"" for parent in folder.parents[:-1]}
         files = sorted((file for file in resources.files(each).iterdir() if file.name.endswith(".py")), key=str)

@@ -63,6 +63,14 @@ def _told(raised: Raised, who: str, size: int) -> list[str]:
     return [f"{who} {verb}{_place(last)}:", text, f"Its chain of exceptions began{_place(earlier[0])}:", first]
 
 
+def first_error(output: str, code: int) -> str:
+    """The exception with which a failure began, in a few lines."""
+    if not (raised := _culprit(raised_in(output), by_signal=code < 0)):
+        return _fitted(last_output(output), TAIL_BYTES)
+    first = raised.chain[0]
+    return f"The first error{_place(first) or _place(raised)}: {_fitted(first.text, TAIL_BYTES)}"
+
+
 def account_of(error: ProgramError) -> tuple[str, str]:
     """The whole message, and its gist in a sentence or two."""
     found = raised_in(error.output)

@@ -11,4 +11,4 @@ class JobReply(Reply):
     elapsed_s: float | None = None
     """How long it has run."""
     result: dict[str, Any] | None = None
-    """The tool's own reply, once it is done."""
+    """The tool's own reply, once it is done. After a cancel, try_fixes' results until then."""

@@ -13,6 +13,7 @@ from stallwise.tools import (
     profile_application,
     read_guide,
     roofline,
+    try_fixes,
     wait_for_job,
     write_report,
 )
@@ -22,6 +23,7 @@ _ALL: tuple[AnyTool, ...] = (
     detect_gpu.TOOL,
     profile_application.TOOL,
     analyze_timeline.TOOL,
+    try_fixes.TOOL,
     list_kernels.TOOL,
     analyze_instruction_hotspots.TOOL,
     pc_sampling.TOOL,

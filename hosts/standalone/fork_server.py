@@ -36,7 +36,7 @@ _LAZY_IMPORTS = {
 _CACHED_CALLS = {"triton": (("triton.runtime.cache", "triton_key"), ("triton.runtime.build", "platform_key"))}
 
 
-def _driver_started() -> bool:
+def driver_started() -> bool:
     return any(os.path.realpath(link) in _DRIVER_DEVICES for link in glob("/proc/self/fd/*"))
 
 
@@ -116,7 +116,7 @@ def main(descriptor: str, idle_s: str, *preload: str) -> None:
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     for name in preload:
         _preload(name)
-        if _driver_started():
+        if driver_started():
             _tell(channel, starts_driver=name)
             os._exit(0)
     sys.stdout.flush()

@@ -6,7 +6,6 @@ end request N early. A relay ends, with all that it started, when `heartbeat` is
 """
 
 import contextlib
-import ctypes
 import json
 import os
 import signal
@@ -25,6 +24,7 @@ from stallwise.hosts.standalone.supervise import (
     PALS_RANK,
     TASK_VARIABLES,
     Sign,
+    adopt_orphans,
     find,
     living_descendants,
     own_task,
@@ -34,7 +34,6 @@ from stallwise.hosts.standalone.supervise import (
 GRACE_S = 3.0
 MAX_SILENCE_S = 60.0
 UNWRITABLE = "stallwise: cannot write to the shared folder"
-_PR_SET_CHILD_SUBREAPER = 36
 # The variables that the backends consult. No other leaves the remote side.
 _SETTINGS = ("STALLWISE_NCU", "CUDA_HOME", "CUDA_PATH", "CUDA_DEVICE_ORDER", "CUDA_VISIBLE_DEVICES", "LC_ALL")
 _SETTINGS_AMD = ("ROCM_PATH", "ROCM_HOME", "ROCPROF_ATT_LIBRARY_PATH", "STALLWISE_ROCPROFV3")
@@ -185,7 +184,7 @@ def main() -> None:
     if sys.argv[1:]:
         _complete_pals(sys.argv[1])
     relay = Relay(Path(__file__).parent)
-    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    adopt_orphans()
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         signal.signal(number, lambda *_: setattr(relay, "signalled", True))
     try:

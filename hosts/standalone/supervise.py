@@ -4,12 +4,14 @@ A launcher's remote side runs this file too, so it keeps to the standard library
 """
 
 import contextlib
+import ctypes
 import os
 import re
 import select
 import shutil
 import signal
 import subprocess
+import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
 from glob import glob
@@ -31,6 +33,7 @@ TASK_VARIABLES = {
     "SLURM_PROCID": "SLURM_STEP_NUM_TASKS",
 }
 PALS_RANK = "PALS_RANKID"  # of Cray's mpiexec, which under PMIx does not tell how many ranks there are
+_PR_SET_CHILD_SUBREAPER = 36
 _RANK_VARIABLES = ("RANK", *TASK_VARIABLES, PALS_RANK, "PMIX_RANK")
 
 
@@ -135,6 +138,12 @@ def about(pid: "int | str", name: str) -> bytes:
             return file.read()
     except OSError:
         return b""
+
+
+def adopt_orphans() -> None:
+    """Keeps daemonised descendants under this process, where they are looked for."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
 def living_descendants(root: int) -> "list[int]":

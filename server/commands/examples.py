@@ -4,6 +4,7 @@ from stallwise.server.commands.syntax import Syntax
 
 OVERVIEW = [
     "profile-application -- python train.py --epochs 1",
+    "try-fixes -- python train.py",
     "diagnose run.ncu-rep",
     "analyze-timeline trace.json.gz --json",
     "benchmark './old 4096' './new 4096' --output stdout",
@@ -26,6 +27,7 @@ _EXAMPLES = {
         "analyze-timeline --group-by module -- python train.py",
         "analyze-timeline --load 'python client.py' -- python server.py",
     ],
+    "try-fixes": ["try-fixes -- python train.py", "try-fixes --switches bf16 compile -- python train.py --epochs 90"],
     "list-kernels": ["list-kernels run.nsys-rep --top-n 5", "list-kernels -- ./app 4096"],
     "analyze-instruction-hotspots": [
         "analyze-instruction-hotspots run.ncu-rep --listing",

@@ -20,6 +20,7 @@ _ADVICE = {
     "profile_application": "Start with profile_application: give `command` to run a program, or `profile` to open a "
     "capture. Work on the program first, then on its kernels. Build with -lineinfo (nvcc) or -g (hipcc) to get lines.",
     "analyze_timeline": "For a model's training or inference, analyze_timeline is quicker.",
+    "try_fixes": "Before editing a PyTorch script, call try_fixes: it measures what the usual fixes gain.",
     "benchmark": "After each edit call benchmark, which checks the output and times it; write no timer of your own.",
     "read_guide": "read_guide explains a finding's cause, and reads these pages: skill://optimization-loop/SKILL.md "
     "to optimize a kernel, skill://slow-model/SKILL.md for a model, "
@@ -31,7 +32,7 @@ _REPLIES = (
     "Pass a reply's profile_id as `profile` to ask more; that runs nothing again. null means not collected, never "
     "zero. Read `warnings`, and follow `next`."
 )
-_READ_ONLY = "This server is read-only: it refuses `command`, `function`, benchmark and write_report."
+_READ_ONLY = "This server is read-only: it refuses `command`, `function`, try_fixes, benchmark and write_report."
 
 
 def instructions(policy: Policy) -> str:

@@ -76,6 +76,10 @@ class Job:
                 result=done.model_dump(mode="json"),
                 image_png=done.image_png,
             )
+        if self.ended.is_set() and (so_far := self.task.so_far):
+            summary = f"{self.task.tool} was cancelled; its results until then are under `result`."
+            result = {**so_far.model_dump(mode="json"), "status": "cancelled"}
+            return JobReply(summary=summary, status="cancelled", job_id=self.id, result=result)
         if self.ended.is_set():
             return cancelled(self.id, f"{self.task.tool} was cancelled.", self.task.kept_profile)
         return JobReply.model_validate({**self.still_running(), "progress": self.message, "elapsed_s": self.elapsed_s})

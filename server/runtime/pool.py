@@ -31,7 +31,7 @@ _REMEMBERED_SUBJECTS = 8
 
 @dataclass
 class Done:
-    """A worker's last message about a task. Those before it are progress, as text."""
+    """A worker's last message about a task. Those before it are progress, as text, or the results so far."""
 
     outcome: Reply | StallwiseError
     resident_bytes: int
@@ -69,13 +69,13 @@ class Worker:
     def is_warm_for(self, task: Task) -> bool:
         return task.affinity in self.affinities or any(name in self.recent for name in task.arguments.profiles)
 
-    def _receive(self, task: Task, checkpoint: Callable[[], None]) -> str | Done:
+    def _receive(self, task: Task, checkpoint: Callable[[], None]) -> str | Reply | Done:
         silence_s = task.arguments.deadline_s + SILENCE_MARGIN_S
         deadline = time.monotonic() + silence_s
         while time.monotonic() < deadline:
             checkpoint()
             if self._channel.poll(_POLL_S):
-                message: str | Done = self._channel.recv()
+                message: str | Reply | Done = self._channel.recv()
                 return message
         raise causes.of_silence(task, silence_s)
 
@@ -86,8 +86,11 @@ class Worker:
         oom_kills = causes.oom_kills()
         try:
             self._channel.send(task)
-            while isinstance(message := self._receive(task, checkpoint), str):
-                progress(message)
+            while not isinstance(message := self._receive(task, checkpoint), Done):
+                if isinstance(message, str):
+                    progress(message)
+                else:
+                    task.so_far = message
         except (EOFError, OSError):
             self.terminate()
             raise causes.of_exit(self.wait(), task, causes.oom_kills() > oom_kills) from None

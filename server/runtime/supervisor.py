@@ -12,6 +12,7 @@ import sys
 import traceback
 
 from stallwise.hosts import processes, scratch
+from stallwise.hosts.standalone.supervise import adopt_orphans
 from stallwise.server.runtime.start_up import uncollected
 
 KILLED_BY_SIGNAL = 128  # plus the signal's number, as in a shell
@@ -40,7 +41,7 @@ def _supervise(worker: int, worker_link: socket.socket) -> int:
 
 
 def main(channel: int) -> int:
-    processes.adopt_orphans()
+    adopt_orphans()
     supervisor_end, worker_end = socket.socketpair()  # each process sees its end close when the other is gone
     if worker := os.fork():
         worker_end.close()

@@ -4,6 +4,7 @@ import os
 from dataclasses import dataclass, field
 
 from stallwise.profiles.store import Store
+from stallwise.schemas.reply import Reply
 from stallwise.tools.catalog import TOOLS
 from stallwise.tools.common.arguments import Arguments
 
@@ -23,6 +24,7 @@ class Task:
     served: tuple[str, ...] = tuple(TOOLS)  # the tools that `next` may name
     environ: dict[str, str] = field(default_factory=lambda: dict(os.environ), repr=False)
     cwd: str = field(default_factory=_working_folder)
+    so_far: Reply | None = None  # from a tool whose results come one by one
 
     @property
     def subject(self) -> str:

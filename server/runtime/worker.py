@@ -11,6 +11,7 @@ import psutil
 
 from stallwise.hosts import leftovers, processes, scratch
 from stallwise.hosts.interpreters import Interpreters
+from stallwise.hosts.standalone.supervise import adopt_orphans
 from stallwise.profiles.cache import ProfileCache
 from stallwise.schemas.errors import InputError, StallwiseError
 from stallwise.schemas.plain_text import harmless
@@ -36,15 +37,18 @@ def _answer(task: Task, workspace: Workspace, warnings: list[str]) -> Reply:
 
 
 def perform(
-    task: Task, progress: Callable[[str], None], cache: ProfileCache, interpreters: Interpreters | None = None
+    task: Task, tell: Callable[[str | Reply], None], cache: ProfileCache, interpreters: Interpreters | None = None
 ) -> Reply | StallwiseError:
+    """`tell` gets the progress as text, and the results so far as a reply."""
     warnings: list[str] = []
     try:
         if os.environ != task.environ:
             os.environ.clear()
             os.environ.update(task.environ)
         os.chdir(task.cwd)
-        return _answer(task, Workspace(task.store, progress, cache, interpreters or Interpreters()), warnings)
+        workspace = Workspace(task.store, tell, cache, interpreters or Interpreters())
+        workspace.keep = lambda reply: tell(finished(reply, task, warnings))
+        return _answer(task, workspace, warnings)
     except Exception as error:
         explained = causes.of_exception(error, task)
         return type(explained)(shorten(" ".join([str(explained), *warnings]), MAX_ERROR_BYTES))
@@ -60,20 +64,20 @@ def _end_with(supervisor: socket.socket, ending: threading.Event) -> None:
 
 def serve(channel: int, supervisor: socket.socket) -> None:
     os.set_inheritable(channel, False)
-    processes.adopt_orphans()
+    adopt_orphans()
     ending = threading.Event()
     watcher = threading.Thread(target=_end_with, args=(supervisor, ending), daemon=True)
     watcher.start()
     server, cache, interpreters = Connection(channel), ProfileCache(), Interpreters()
     sending = threading.Lock()  # a script's progress comes from another thread
 
-    def progress(message: str) -> None:
+    def tell(message: str | Reply) -> None:
         with sending:
-            server.send(shorten(harmless(message), MAX_ERROR_BYTES))
+            server.send(shorten(harmless(message), MAX_ERROR_BYTES) if isinstance(message, str) else message)
 
     with suppress(EOFError, ConnectionError):
         while True:
-            outcome = perform(server.recv(), progress, cache, interpreters)
+            outcome = perform(server.recv(), tell, cache, interpreters)
             if ending.is_set():  # we ended the program ourselves, and the outcome would blame it or the profiler
                 watcher.join()
             server.send(Done(outcome, psutil.Process().memory_info().rss, interpreters.resident_bytes))

@@ -20,6 +20,7 @@ from stallwise.profiles.recording import Recording
 from stallwise.profiles.store import PROFILE_ID, Manifest, Store
 from stallwise.schemas.capture import CaptureRequest, Depth
 from stallwise.schemas.errors import InputError
+from stallwise.schemas.reply import Reply
 from stallwise.schemas.vendors import Vendor
 from stallwise.schemas.window import Window
 from stallwise.tools.common.arguments import DEFAULT_PYTHON, RunArguments, SourceArguments
@@ -70,6 +71,7 @@ class Workspace:
     progress: Callable[[str], None] = lambda message: None
     cache: ProfileCache = field(default_factory=ProfileCache)
     interpreters: Interpreters = field(default_factory=Interpreters)
+    keep: Callable[[Reply], None] = lambda reply: None  # takes the results so far, in case the call is cancelled
 
     def open(self, arguments: SourceArguments, depth: Depth, about_program: bool = False) -> Opened:
         """Runs the command and collects to `depth`, or opens the profile with whatever it holds."""

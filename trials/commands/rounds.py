@@ -47,13 +47,17 @@ def counted(rounds: list[Round]) -> list[Round]:
     return later if was_cold or max(first.runs_us) < LONG_RUN_US else rounds
 
 
+def process_offset(host_share: float) -> float:
+    """The log ratio by which two processes of the same code may differ."""
+    return max(-math.log(1 - min(host_share, 1 - 1 / HOST_OFFSET)), math.log(OTHER_OFFSET))
+
+
 def enter_times(trial: Trial, rounds: list[Round]) -> None:
     trial.baseline_times_us, trial.times_us = ([each.times_us[side] for each in rounds] for side in (0, 1))
     if not rounds:
         return
-    host_share = min(max(each.host_share for each in rounds), 1 - 1 / HOST_OFFSET)
     errors = [each.steps.error for each in rounds if each.steps]
-    trial.noise = RunNoise(offset=max(-math.log(1 - host_share), math.log(OTHER_OFFSET)), error=median(errors or [0]))
+    trial.noise = RunNoise(offset=process_offset(max(each.host_share for each in rounds)), error=median(errors or [0]))
     if steps := rounds[-1].steps:
         trial.launches, trial.kernels = steps.new.launches, steps.new.kernels
 
