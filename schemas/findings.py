@@ -47,6 +47,8 @@ class Finding(Row):
     """Why it costs time."""
     fix: str
     """What to change."""
+    switch: str | None = omit_if_empty()
+    """The switch with which try_fixes measures what this fix really gains, if it has one."""
     keywords: list[str]
     """Terms to search for."""
     expected_speedup: float | None = None

@@ -22,6 +22,14 @@ if TYPE_CHECKING:
 _PROFILES = ProfileCache()
 
 
+class Interrupted(KeyboardInterrupt):
+    """Of a call that had results already."""
+
+    def __init__(self, reply: Reply) -> None:
+        super().__init__(reply.summary)
+        self.reply = reply
+
+
 @cache
 def shared_pool() -> Pool:
     """The workers behind this process's calls."""
@@ -37,7 +45,12 @@ def call(name: str, arguments: Mapping[str, Any], progress: Callable[[str], None
         return reply
     if task.arguments.starts_program:
         task.store.clean_up()
-    return shared_pool().run(task, progress)
+    try:
+        return shared_pool().run(task, progress)
+    except KeyboardInterrupt:
+        if not task.so_far:
+            raise
+        raise Interrupted(task.so_far.model_copy(update={"status": "cancelled"})) from None
 
 
 def function_for(name: str) -> Callable[..., Any]:

@@ -87,6 +87,7 @@ _LAUNCH_OVERHEAD = Cause(
             'torch.compile(mode="reduce-overhead"), a CUDA graph.',
         },
     },
+    switches={None: "graphs", "compiled": "graphs", "generate": "static_cache", "optimizer": "fused_optimizer"},
 )
 
 _HOST_WORK = Cause(
@@ -164,6 +165,7 @@ _HOST_WORK = Cause(
             "the shapes and constants that it is made for fixed.",
         },
     },
+    switches={"no_workers": "workers", "few_workers": "workers"},
 )
 
 _HOST_SYNC = Cause(
@@ -231,6 +233,7 @@ _HOST_SYNC = Cause(
         },
         "library": {"native": "That line is a library's: if you cannot change it, call it less often."},
     },
+    switches={"scaler": "fused_optimizer", "attention_mask": "compile"},
 )
 
 _TRANSFER = Cause(

@@ -51,6 +51,7 @@ WORK_CAUSES = (
                 "torch": "Pass need_weights=False to nn.MultiheadAttention, which then calls a fused kernel.",
             },
         },
+        switches={None: "compile", "scatter": "compile"},
     ),
     Cause(
         "layout_copies",
@@ -86,6 +87,7 @@ WORK_CAUSES = (
                 "native": "Store the images and the filters in NHWC, and describe them so to the library.",
             },
         },
+        switches={"cache": "static_cache", "channels_last": "channels_last"},
     ),
     Cause(
         "slow_operator",
@@ -152,6 +154,7 @@ WORK_CAUSES = (
         },
         costs_precision=True,
         caution="Inputs then keep about three decimal digits, so check the result.",
+        switches={None: "tf32"},
     ),
     Cause(
         "wide_precision",
@@ -173,6 +176,7 @@ WORK_CAUSES = (
         },
         costs_precision=True,
         caution="Values then keep two or three decimal digits, so check the result.",
+        switches={None: "bf16"},
     ),
     Cause(
         "double_precision",

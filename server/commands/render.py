@@ -201,16 +201,16 @@ def _print_page(console: Console, page: Page, indent: int) -> None:
 
 
 def _print_verdicts(console: Console, rows: list[Record], indent: int) -> None:
-    """A reason, such as a compiler's error, needs the whole width and its own lines."""
-    _print(console, _table([{**row, "reason": None} for row in rows], console.width - indent), indent)
+    """A reason, such as a compiler's error, or an edit needs the whole width and its own lines."""
+    _print(console, _table([{**row, "reason": None, "edit": None} for row in rows], console.width - indent), indent)
     for row in rows:
-        if row["reason"]:
-            _print_title(console, f"{row['candidate']}: {row['verdict']}", indent)
-            _print(console, Text("\n").join(map(_text, row["reason"].splitlines())), indent + GAP)
+        if said := "\n".join(filter(None, [row["reason"], row["verdict"] == "faster" and row.get("edit")])):
+            _print_title(console, f"{row.get('candidate') or row['switch']}: {row['verdict']}", indent)
+            _print(console, Text("\n").join(map(_text, said.splitlines())), indent + GAP)
 
 
 def _print_rows(console: Console, rows: list[Record], indent: int) -> None:
-    if {"candidate", "verdict", "reason"} <= rows[0].keys():
+    if {"verdict", "reason", "checked"} <= rows[0].keys():
         _print_verdicts(console, rows, indent)
         return
     if any(isinstance(row.get(name), str) for row in rows for name in _PROSE):

@@ -8,7 +8,7 @@ from typing import Any
 
 from stallwise.schemas.errors import InputError, StallwiseError
 from stallwise.schemas.plain_text import harmless_json
-from stallwise.server.api import call
+from stallwise.server.api import Interrupted, call
 from stallwise.server.commands.examples import examples_of
 from stallwise.server.commands.flag_names import message_with_flags, with_flags
 from stallwise.server.commands.parser import Parser
@@ -29,6 +29,8 @@ def _run(syntax: Syntax, options: argparse.Namespace) -> int:
     try:
         with showing_progress("Reading and analysing the capture" if CAPTURE in given else "Working") as progress:
             reply = call(tool.name, given, progress)
+    except Interrupted as interrupted:
+        reply = interrupted.reply
     except StallwiseError as error:
         advice = how_to_run(syntax, [given[CAPTURE]], given) if CAPTURE in given else ""
         raise StallwiseError(f"{message_with_flags(str(error), syntax.fields, given)}\n{advice}".strip()) from None
@@ -39,6 +41,8 @@ def _run(syntax: Syntax, options: argparse.Namespace) -> int:
         print_reply(reply.model_copy(update={"warnings": warnings}))
     if reply.image_png and not getattr(reply, "plot_file", None):
         print("To save the picture, use `stallwise write-report`.", file=sys.stderr)
+    if reply.status == "cancelled" and tool.needs_worker:
+        return 128 + signal.SIGINT
     return GATE_FAILED if tool.gate and options.gate and tool.gate.fails(reply) else 0
 
 

@@ -22,7 +22,7 @@ from stallwise.tools.common.program_wording import (
     about_finding,
     about_idle_time,
     about_program,
-    after_program_finding,
+    after_program_findings,
     other_work,
     to_the_late_rank,
 )
@@ -133,7 +133,7 @@ def answer(arguments: TimelineArguments, workspace: Workspace) -> TimelineReply:
     opened.notes += _about_grouping(scope, group_by, counts, modules) + scope.notes
     if arguments.names_kernel:
         opened.notes.append("The timeline covers every kernel; kernel_filter and launch only pick the one in `next`.")
-    steps = to_the_late_rank(opened, time) or (after_program_finding(opened, findings[0]) if findings else [])
+    steps = to_the_late_rank(opened, time) or (after_program_findings(opened, findings) if findings else [])
     steps += _other_groupings(opened, arguments, counts, bool(modules))
     # With operators and a finding, there are better steps to take than one into a library's kernel.
     if arguments.names_kernel or not (counts.families and findings):

@@ -103,6 +103,16 @@ class Opened:
             needs=None if self.rerun else ["command"],
         )
 
+    def trial(self, switches: Sequence[str]) -> list[Next]:
+        """The call that measures what these gain. There is none for a function, or for a server under load."""
+        rerun = self.rerun or {}
+        if not switches or rerun.keys() & {"function", "load"}:
+            return []
+        call = {name: value for name, value in rerun.items() if name in ("command", "cwd", "gpu", "launcher")}
+        call["switches"] = [*dict.fromkeys(switches)]
+        why = "Measure the real gain, with no edit" + ("" if rerun else "; add `command`, the program")
+        return [Next(why=why, tool="try_fixes", arguments=call, needs=None if rerun else ["command"])]
+
     def comparison(self) -> Next:
         """The call that tells what an edit changed."""
         why = "Make one change and benchmark it; then profile again and pass that profile_id as `after`"

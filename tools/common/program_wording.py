@@ -1,5 +1,6 @@
 """Sentences and next steps about a whole program."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from stallwise.analysis.code.source import brief_location
@@ -131,8 +132,10 @@ def program_caveats(opened: Opened, overview: Overview) -> list[str]:
     return [f"This capture has no timeline, so host time is unknown.{remedy}"]
 
 
-def after_program_finding(opened: Opened, finding: Finding) -> list[Next]:
+def after_program_findings(opened: Opened, findings: Sequence[Finding]) -> list[Next]:
+    finding = findings[0]
     return [
+        *opened.trial([each.switch for each in findings if each.switch]),
         Next.reading(f"A before and after, under {finding.cause}", CAUSES[finding.level, finding.cause].guide),
         opened.comparison(),
     ]
@@ -149,7 +152,7 @@ def after_overview(opened: Opened, subject: Subject, overview: Overview) -> list
         return late
     by_call = opened.call("analyze_timeline", "Time by the user's call")
     if overview.program_leads and (leading := overview.leading):
-        return [*after_program_finding(opened, leading), by_call]
+        return [*after_program_findings(opened, [leading, *overview.program_findings]), by_call]
     steps = after_diagnosis(opened, subject, overview.kernel)
     if not (overview.time and overview.program_leads):
         return steps

@@ -9,7 +9,7 @@ from stallwise.tools.common.opened import Opened
 from stallwise.tools.common.program_wording import (
     about_finding,
     about_program,
-    after_program_finding,
+    after_program_findings,
     bound_fields,
     program_caveats,
 )
@@ -31,7 +31,7 @@ def about_program_alone(overview: Overview) -> str:
 
 def program_fields(opened: Opened, overview: Overview) -> dict[str, Any]:
     """Those that diagnose and profile_application share."""
-    steps = after_program_finding(opened, overview.findings[0]) if overview.findings else []
+    steps = after_program_findings(opened, overview.findings) if overview.findings else []
     return {
         **bound_fields(overview),
         "summary": about_program_alone(overview),

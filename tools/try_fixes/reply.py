@@ -6,6 +6,7 @@ from pathlib import Path
 
 from pydantic import JsonValue
 
+from stallwise.hosts.local import split_command
 from stallwise.schemas.fixes import FixesReply, FixResult
 from stallwise.schemas.reply import Next
 from stallwise.schemas.units import format_duration, shorten
@@ -48,17 +49,24 @@ def _summary(results: Results, best: FixResult | None) -> str:
     return f"{_about_best(best, results) if best else 'No switch is faster.'} Of those tried: {tally}."
 
 
-def _next(arguments: FixesArguments, best: FixResult | None, cwd: Path) -> Next:
-    call: dict[str, JsonValue] = arguments.model_dump(include={"gpu", "launcher", "timeout_s"}, exclude_defaults=True)
-    call |= {"cwd": str(cwd)} if arguments.cwd or not arguments.launcher else {}
+def _next(arguments: FixesArguments, results: Results, best: FixResult | None, cwd: Path) -> list[Next]:
+    where: dict[str, JsonValue] = arguments.model_dump(include={"gpu", "launcher", "timeout_s"}, exclude_defaults=True)
+    where |= {"cwd": str(cwd)} if arguments.cwd or not arguments.launcher else {}
     again = "; add `env` as before" if arguments.env else ""  # its values may be secrets
-    command: JsonValue = arguments.command if isinstance(arguments.command, str) else [*arguments.command]
-    if not best:
-        why = f"See where the time goes, for a fix that no switch makes{again}"
-        return Next(why=why, tool="analyze_timeline", arguments={"command": command, **call})
-    why = f"Make the edits of `best` in a copy, and confirm them; both commands must end by themselves{again}"
-    baseline = command if isinstance(command, str) else shlex.join(arguments.command)
-    return Next(why=why, tool="benchmark", arguments={"baseline": baseline, **call}, needs=["candidates"])
+    call = arguments.model_dump(include={"command"}) | where
+    steps = []
+    if others := results.not_asked_for:
+        why = f"Try all that can matter, also {', '.join(others)}{again}"
+        steps.append(Next(why=why, tool="try_fixes", arguments=call))
+    if best:
+        why = f"Make the edits of `best` in a copy, and confirm them; both commands must end by themselves{again}"
+        baseline = shlex.join(split_command(arguments.command))
+        return [
+            *steps,
+            Next(why=why, tool="benchmark", arguments={"baseline": baseline, **where}, needs=["candidates"]),
+        ]
+    why = f"See where the time goes, for a fix that no switch makes{again}"
+    return [*steps, Next(why=why, tool="analyze_timeline", arguments=call)]
 
 
 def reply_for(arguments: FixesArguments, results: Results, cwd: Path) -> FixesReply:
@@ -85,6 +93,6 @@ def reply_for(arguments: FixesArguments, results: Results, cwd: Path) -> FixesRe
         method=results.method,
         gpu=results.gpu,
         warnings=[shorten(note, MAX_WARNING_BYTES) for note in dict.fromkeys(results.notes)][:MAX_WARNINGS],
-        next=[_next(arguments, best, cwd), GUIDE],
+        next=[*_next(arguments, results, best, cwd), GUIDE],
     )
     return within_budget(reply)

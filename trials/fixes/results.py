@@ -22,6 +22,7 @@ class Results:
     judged: dict[tuple[str, ...], FixResult] = field(default_factory=dict)
     pending: list[str] = field(default_factory=list)  # switches that are chosen, and not yet judged
     not_tried: dict[str, str] = field(default_factory=dict)
+    not_asked_for: list[str] = field(default_factory=list)  # though they can matter
     notes: list[str] = field(default_factory=list)
 
     @property

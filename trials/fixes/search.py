@@ -246,6 +246,7 @@ class Search:
     def run(self, asked: Sequence[str] | None) -> Results:
         chosen, self.results.not_tried = choose(self._facts, asked)
         self.results.pending, self._candidates = chosen, max(len(chosen), 1)
+        self.results.not_asked_for = [name for name in choose(self._facts, None)[0] if name not in chosen]
         if not chosen:
             self.results.baseline_us = 1e6 * self._facts.step_s
         self._update()

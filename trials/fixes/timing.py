@@ -79,4 +79,5 @@ def start_up_s(run: Run, compiled_twice: bool) -> float | None:
         return None
     ready, step_s = run.reports[0], step_us / 1e6
     late_s = sum(each["step_s"] - step_s for each in run.reports if each.get("compiled")) * run.turn.steps
-    return float((0 if compiled_twice else ready["first_s"]) + ready["warm_s"] - ready["warm_steps"] * step_s + late_s)
+    parts_s = ready["first_s"], ready["warm_s"] - ready["warm_steps"] * step_s
+    return float((max if compiled_twice else sum)(parts_s) + late_s)

@@ -107,6 +107,7 @@ def _finding(
         evidence=candidate.evidence,
         mechanism=candidate.mechanism,
         fix=" ".join(dict.fromkeys(parts)),
+        switch=cause.switch(step.terms, (each.case for each in candidate.advice)),
         keywords=candidate.keywords,
         expected_speedup=round(gain, 2),
         wall_speedup=round(gain, 2),

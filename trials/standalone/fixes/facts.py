@@ -33,6 +33,7 @@ class Facts:
 
     models: list[str] = field(default_factory=list)  # their classes
     model_site: str | None = None
+    built_in_model: bool = False  # some model is of one of PyTorch's own classes
     float32: bool = False  # some model has such weights
     narrow: bool = False  # some work is in 16 bits
     autocast_site: str | None = None  # of an autocast around the model that narrows nothing

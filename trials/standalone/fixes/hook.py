@@ -28,6 +28,11 @@ class Model:
         is_wrapped = isinstance(self.module, (parallel.DataParallel, parallel.DistributedDataParallel))
         return self.module.module if is_wrapped else self.module
 
+    @property
+    def is_built_in(self) -> bool:
+        """Module.compile does nothing for one of PyTorch's own classes, such as Sequential."""
+        return bool(getattr(self.unwrapped.forward, "__module__", "").startswith("torch."))
+
 
 class Hook:
     """A subclass overrides the events, and must carry out those that it is handed as a function."""

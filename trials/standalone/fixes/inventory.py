@@ -170,6 +170,7 @@ class Inventory:
         layers = [layer for each in inner for layer in each.modules()]
         filters = [each.weight for each in layers if isinstance(each, (torch.nn.Conv2d, torch.nn.ConvTranspose2d))]
         facts.models = [type(each).__name__ for each in inner]
+        facts.built_in_model = any(each.is_built_in for each in models)
         facts.float32 = any(each.dtype == torch.float32 for each in weights)
         facts.narrow = self._narrowed or any(each.dtype in (torch.float16, torch.bfloat16) for each in weights)
         facts.convolutions = any(isinstance(each, torch.nn.modules.conv._ConvNd) for each in layers)

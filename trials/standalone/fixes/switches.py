@@ -27,7 +27,7 @@ class Switch:
     usual_saving: ClassVar[float] = 0.2  # of that part; it only orders the switches
     precision: ClassVar[Precision | None] = None
     compiles: ClassVar[bool] = False  # it is slow to start, and excludes the others that are
-    # By loop, with the fields of `edit`. A framework's own words are for the line that configures it.
+    # By loop, with the fields of `_worded`. A framework's own words are for the line that configures it.
     edits: ClassVar[dict[Loop, str]]
     variables: ClassVar[dict[str, str]] = {}  # by library, for a program whose steps the hook cannot see
 
@@ -47,12 +47,17 @@ class Switch:
         facts = self.facts
         if facts.loop != "torch" and facts.loop in self.edits:
             return facts.loop_site or facts.model_site, self.edits[facts.loop]
+        return facts.model_site or facts.step_site, self._worded(self.edits["torch"])
+
+    def _worded(self, text: str) -> str:
+        facts = self.facts
         names = list(dict.fromkeys(facts.models))
         models = ", ".join(names[:NAMED_MODELS]) + (" and the others" if len(names) > NAMED_MODELS else "")
         which = f"the model ({models})" if len(facts.models) == 1 else f"each model ({models})"
         before = "before the loop" if facts.loop == "torch" else "before this line"
-        text = self.edits["torch"].format(models=which, before=before, device="cuda" if facts.gpu else "cpu")
-        return facts.model_site or facts.step_site, text
+        work = "generate" if facts.step_end == "token" else which
+        work += " and the loss, but not backward()," if facts.trains else ""
+        return text.format(models=which, work=work, before=before, device="cuda" if facts.gpu else "cpu")
 
     def on_import(self, torch: Any) -> None:
         pass
@@ -91,8 +96,7 @@ class Tf32(Switch):
 class Bf16(Switch):
     name, precision, usual_saving = "bf16", BFLOAT16, 0.4
     edits = {
-        "torch": 'run the call of {models}, and any loss, under torch.autocast("{device}", dtype=torch.bfloat16). '
-        "Leave any backward() outside it.",
+        "torch": 'run {work} under torch.autocast("{device}", dtype=torch.bfloat16).',
         "trainer": "pass bf16=True to TrainingArguments.",
         "lightning": 'pass precision="bf16-mixed" to the Trainer.',
     }
@@ -182,6 +186,13 @@ class Compile(Switch):
     }
     mode: ClassVar[str | None] = None
 
+    def edit(self) -> tuple[str | None, str]:
+        site, text = super().edit()
+        if self.facts.built_in_model and self.facts.loop != "trainer":
+            call = f'torch.compile(model, mode="{self.mode}")' if self.mode else "torch.compile(model)"
+            text = self._worded(f"replace {{models}} by {call} {{before}}. Save checkpoints from the original.")
+        return site, text
+
     def lacks(self) -> str | None:
         if self.facts.step_end == "token":
             return "generate is compiled through static_cache."
@@ -190,10 +201,13 @@ class Compile(Switch):
     def adopt(self, torch: Any, model: Model) -> None:
         if model.generates or model.compiled:
             return
-        if model.unwrapped is model.module:
-            model.call = torch.compile(model.call, mode=self.mode)
+        is_wrapped = model.unwrapped is not model.module
+        plain = model.unwrapped._call_impl if is_wrapped else model.call
+        call = (lambda *arguments, **named: plain(*arguments, **named)) if model.is_built_in else plain
+        if is_wrapped:
+            model.unwrapped._compiled_call_impl = torch.compile(call, mode=self.mode)
         else:
-            model.unwrapped.compile(mode=self.mode)
+            model.call = torch.compile(call, mode=self.mode)
 
 
 class Graphs(Compile):
@@ -303,7 +317,7 @@ class Workers(Switch):
 
 class InferenceMode(Switch):
     name, usual_saving = "inference_mode", 0.1
-    edits = {"torch": "run the call of {models} under torch.inference_mode()."}
+    edits = {"torch": "run {work} under torch.inference_mode()."}
 
     def lacks(self) -> str | None:
         return "The steps have a backward pass." if self.facts.trains else None
