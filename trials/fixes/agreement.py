@@ -19,7 +19,8 @@ LEAST_LIMITS = {"outputs": 1e-3, "gradients": 1e-2}
 # A tensor far below its group's median size is noise: a loss near 0, or the gradient of a bias before a normalisation.
 SMALL = {"outputs": 0.1, "gradients": 0.5}
 DISTURBED_FACTOR = 3  # times what one rounding of the weights does to the baseline itself
-MOST_OUTPUT_ERROR = 0.3  # however sensitive the model is
+# However sensitive the model is. In training, bfloat16 moves the outputs of an untrained ResNet-50 by about a quarter.
+MOST_OUTPUT_ERROR, MOST_IN_TRAINING = 0.15, 0.5
 TWIN_FACTOR = 3  # cuDNN may choose other kernels in a second run
 
 
@@ -114,11 +115,13 @@ def check(
     if other := disturbed():
         for group, each in distances(reference, other).items():
             limits[group] = max(limits[group], DISTURBED_FACTOR * each.error if each.error < math.inf else 0)
-    is_too_sensitive = "outputs" in over and MOST_OUTPUT_ERROR < found["outputs"].error <= limits["outputs"]
-    limits["outputs"] = min(limits["outputs"], MOST_OUTPUT_ERROR)
+    most = MOST_IN_TRAINING if reference["gradients"] else MOST_OUTPUT_ERROR
+    is_too_sensitive = "outputs" in over and most < found["outputs"].error <= limits["outputs"]
+    limits["outputs"] = min(limits["outputs"], most)
     if not (beyond := [group for group in over if found[group].error > limits[group]]):
+        said = max(found[group] for group in over).said
         return Check(
-            True, error, remark=f"The model is sensitive: {found[over[0]].said}, as rounding its weights shows."
+            True, error, remark=f"The model is sensitive: {said}, and rounding its weights does about as much."
         )
     said = (
         f"In the first step, {found[beyond[0]].said}, where {precision.name} explains {100 * limits[beyond[0]]:.2g}%."

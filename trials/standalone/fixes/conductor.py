@@ -25,6 +25,7 @@ HOOKED_FILE, LOG_FILE = "hooked", "log"
 POLL_S = 0.02
 HOOK_WAIT_S = 60.0
 ENDING_S = 10.0
+FAR_SLOWER, FAR_SLOWER_TURNS = 2, 3
 # A run that may be tried again is given up after this many times the baseline's start-up, and these seconds more.
 PATIENCE, PATIENCE_S = 4, 30.0
 
@@ -129,6 +130,13 @@ class _Run:
             self.link.sendall(json.dumps(order).encode() + b"\n")
         _signal(self._group, signal.SIGCONT)
 
+    def is_far_slower_than(self, other: "_Run") -> bool:
+        """Then further turns would only take the others' time."""
+        own, others = (
+            [each["step_s"] for each in run.outcome["reports"][2:] if not each["compiled"]] for run in (self, other)
+        )
+        return len(own) >= FAR_SLOWER_TURNS and bool(others) and min(own) > FAR_SLOWER * max(others)
+
     def end(self, **why: Any) -> None:
         if self.over:
             return
@@ -231,7 +239,7 @@ class _Wave:
             if baseline.over or (number >= plan["least_rounds"] and time.monotonic() - began > plan["budget_s"]):
                 break
             for run in self._living()[:: 1 if number % 2 else -1]:
-                if not run.over:
+                if not run.over and not run.is_far_slower_than(baseline):
                     self._turn(run, **run.plan["turn"])
         if not baseline.over:
             self._turn(baseline, own_processes=len(self._living()))
