@@ -21,11 +21,15 @@ def judge(trial: Trial, timed_by: TimedBy, candidates: int) -> Judgement:
     rounds, noise = (trial.baseline_times_us, trial.times_us, candidates), trial.noise
     if not (gain := gain_of_runs(*rounds, noise.offset, noise.error) if noise else gain_of(*rounds)):
         return Judgement("undecided", trial.doubt or "Fewer than two rounds were timed. Use a smaller input.")
-    if trial.doubt:
-        return Judgement("undecided", trial.doubt, gain)
+    return judge_gain(gain, trial.timed_by or timed_by, trial.doubt)
+
+
+def judge_gain(gain: Gain, timed_by: TimedBy, doubt: str | None = None) -> Judgement:
+    if doubt:
+        return Judgement("undecided", doubt, gain)
     if gain.low >= 1 / (1 + SAME_WITHIN) and gain.high <= 1 + SAME_WITHIN:
         return Judgement("same", None, gain)
-    least = 1 + LEAST_GAIN[trial.timed_by or timed_by]
+    least = 1 + LEAST_GAIN[timed_by]
     if gain.low > least:
         return Judgement("faster", None, gain)
     if gain.high < 1 / least:

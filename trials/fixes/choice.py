@@ -13,7 +13,7 @@ def _obstacle(switch: Switch) -> str | None:
 
 
 def _why_it_cannot_matter(switch: Switch, facts: Facts) -> str | None:
-    if (share := facts.shares.get(switch.part, 0)) < switch.least_share:
+    if (share := switch.share()) < switch.least_share:
         return f"{_PARTS[switch.part]} takes only {share:.0%} of a step."
     if isinstance(switch, Graphs) and not facts.launch_bound:
         return "The GPU does not wait for the model's launches."
@@ -26,7 +26,7 @@ def choose(facts: Facts, asked: Sequence[str] | None) -> tuple[list[str], dict[s
     reasons = {
         each.name: _obstacle(each) or (None if asked else _why_it_cannot_matter(each, facts)) for each in switches
     }
-    switches.sort(key=lambda each: -each.usual_saving * facts.shares.get(each.part, 0))
+    switches.sort(key=lambda each: -each.usual_saving * each.share())
     return [each.name for each in switches if not reasons[each.name]], {
         name: why for name, why in reasons.items() if why
     }

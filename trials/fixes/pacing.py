@@ -11,6 +11,7 @@ LONG_TURN_S = 0.5
 WARM_STEPS, COMPILING_WARM_STEPS = 2, 4
 LEAST_STEPS = 7  # of a program: its warm-up, a step to settle, and two turns
 LEAST_ROUNDS, ROUNDS = 6, 16  # the sign test needs about 14
+LEAST_BURSTS = 3  # a program with fewer takes turns of any length, and its rounds are merged afterwards
 BUDGET_S = 10.0  # for a wave's rounds
 LEAST_EPOCH_STEPS = 30  # a shorter epoch is no reason to expect the program's end
 MOST_SETTLING = 0.6  # of a short program
@@ -30,17 +31,19 @@ def steps_available(facts: Facts) -> float:
 
 
 def turn_of(facts: Facts, switches: tuple[str, ...], warm_steps: int) -> Turn:
-    settle, lead_in, steps = 1, 1, math.ceil(TURN_S / facts.step_s)
+    settle, lead_in, burst, steps = 1, 1, 1, math.ceil(TURN_S / facts.step_s)
     workers = Workers(facts).count if Workers.name in switches else facts.workers
     if workers and facts.batches_per_step:
         # Workers that do not keep up deliver in bursts, so no step may go untimed, and a turn holds whole bursts.
         burst = math.ceil(workers / facts.batches_per_step)
         settle, lead_in = math.ceil(max(2 * workers, facts.queued_batches) / facts.batches_per_step), 0
-        if facts.shares.get("loading", 0) >= Workers.least_share or burst * facts.step_s < LONG_TURN_S:
-            steps = burst * math.ceil(steps / burst)
+        if facts.shares.get("loading", 0) < Workers.least_share and burst * facts.step_s > LONG_TURN_S:
+            burst = 1
+        steps = burst * math.ceil(steps / burst)
     if (left := steps_available(facts) - warm_steps) < math.inf:
         settle = max(min(settle, int(MOST_SETTLING * left)), 1)
-        steps = max(min(steps, int(left - settle) // ROUNDS - lead_in), 1)
+        steps = min(steps, int(left - settle) // ROUNDS - lead_in)
+        steps = max(steps // burst, 1) * burst if left - settle >= LEAST_BURSTS * burst else max(steps, 1)
     return Turn(settle, lead_in, steps)
 
 

@@ -8,7 +8,6 @@ from statistics import fmean
 
 from stallwise.backends.failures import how_it_ended
 from stallwise.profiles.failed_runs import first_error
-from stallwise.schemas.benchmark import Trial
 from stallwise.schemas.errors import CaptureError
 from stallwise.schemas.fixes import FixResult
 from stallwise.trials.fixes import pacing, timing
@@ -18,10 +17,11 @@ from stallwise.trials.fixes.results import JOINER, Results
 from stallwise.trials.fixes.waves import Conductor, Rounds, Run
 from stallwise.trials.standalone.arrays import OUT_OF_MEMORY
 from stallwise.trials.standalone.fixes.facts import Facts, StepEnd
-from stallwise.trials.standalone.fixes.switches import SWITCHES
+from stallwise.trials.standalone.fixes.switches import SWITCHES, CudnnBenchmark
 from stallwise.trials.standalone.fixes.trial import BEGAN_FILE
+from stallwise.trials.standalone.sign_test import Gain
 from stallwise.trials.standalone.tolerances import Precision
-from stallwise.trials.verdicts import LEAST_GAIN, judge
+from stallwise.trials.verdicts import LEAST_GAIN, Judgement, judge_gain
 
 Switches = tuple[str, ...]
 
@@ -36,6 +36,7 @@ _STEPS: dict[StepEnd, str] = {
     "call": "A step lasts from one call of the model to the next",
 }
 _IN_TURNS = "The runs took turns of a few steady steps each, with all others stopped."
+_TOO_FEW = "Too few of its steps were timed. Give the program more steps, or raise timeout_s."
 _ALONE = "Each run was timed alone, over its steady steps."
 
 
@@ -79,7 +80,9 @@ class Search:
         warm_steps = min(warm_steps, max(int(min(pacing.steps_available(facts), 100)) // 4, pacing.WARM_STEPS))
         plain = pacing.turn_of(facts, (), warm_steps)
         round_s = len(runs) * (plain.lead_in + plain.steps) * facts.step_s
+        searches = any(CudnnBenchmark.name in each for each in sets) or CudnnBenchmark(facts).is_on()
         for run in runs:
+            run.warms_alone = searches and facts.convolutions and len(runs) > 1 and not compiles(run.switches)
             if run.switches or run is runs[0] or round_s * TWIN_ROUNDS <= pacing.BUDGET_S or not sets:
                 run.turn, run.warm_steps = pacing.turn_of(facts, run.switches, warm_steps), warm_steps
         rounds = Rounds(pacing.LEAST_ROUNDS, pacing.most_rounds(facts, plain, warm_steps), pacing.BUDGET_S)
@@ -119,8 +122,8 @@ class Search:
         self._twin = twin
         if timing.mean_step_us(twin):
             self._baselines.append(twin)
-            if baseline and (gain := judge(timing.in_turns([baseline], twin), "step", 1).gain):
-                self._twin_gap = abs(math.log(gain.speedup))
+            if baseline and (timed := timing.in_turns([baseline], twin, 1)):
+                self._twin_gap = abs(math.log(timed.gain.speedup))
 
     def _try_alone(self, switches: Switches) -> None:
         while not self._baselines:
@@ -180,30 +183,32 @@ class Search:
         remarks = dict.fromkeys(remark for each in run.reports for remark in each.get("remarks", ()))
         return " ".join([f"{site}: {text}" if site else text[0].upper() + text[1:], *remarks])
 
-    def _doubt(self, run: Run, beside: list[Run], trial: Trial) -> str | None:
+    def _doubt(self, run: Run, beside: list[Run], gain: Gain) -> str | None:
         watched = (beside or [run])[0].reports[-1]
         self.results.notes += watched.get("notes", [])
-        if len(trial.times_us) < 2:
-            return "Too few of its steps were timed. Give the program more steps, or raise timeout_s."
-        gain = judge(trial, "step", self._candidates).gain
         least = math.log1p(LEAST_GAIN["step"])
-        if gain and beside and least < abs(math.log(gain.speedup)) < self._twin_gap + least:
-            return f"Two runs of the unchanged program differed by {math.expm1(self._twin_gap):.1%}, nearly as much."
         doubt: str | None = watched.get("doubt")
+        if not doubt and least < abs(math.log(gain.speedup)) < self._twin_gap + least:
+            return f"Two runs of the unchanged program differ by {math.expm1(self._twin_gap):.1%} too."
         return doubt
 
     def _judge(self, run: Run, beside: list[Run]) -> None:
-        facts, found = self._facts, Check(False)
-        trial = timing.in_turns(beside, run) if beside else timing.alone(self._baselines, run, facts)
-        if failure := self._failure(run):
-            trial.failure, trial.reason = "failed", failure
-        elif (found := self._check(run)).wrong:
-            trial.failure, trial.reason = "wrong", found.wrong
-        else:
-            trial.doubt = found.doubt or self._doubt(run, beside, trial)
-        verdict, reason, gain = judge(
-            trial, "step" if facts.gpu and not facts.launch_bound else "host", self._candidates
+        facts, found, candidates = self._facts, Check(False), self._candidates
+        timed = (
+            timing.in_turns(beside, run, candidates)
+            if beside
+            else timing.alone(self._baselines, run, facts, candidates)
         )
+        if failure := self._failure(run):
+            judgement = Judgement("failed", failure)
+        elif (found := self._check(run)).wrong:
+            judgement = Judgement("wrong", found.wrong)
+        elif not timed:
+            judgement = Judgement("undecided", _TOO_FEW)
+        else:
+            doubt = found.doubt or self._doubt(run, beside, timed.gain)
+            judgement = judge_gain(timed.gain, "step" if facts.gpu and not facts.launch_bound else "host", doubt)
+        verdict, reason, gain = judgement
         if gain and gain.few_rounds:
             self.results.notes.append("Few turns were timed, so speedup_range is their range widened.")
         twice = facts.random and compiles(run.switches)
@@ -213,7 +218,7 @@ class Search:
             verdict=verdict,
             reason=" ".join(filter(None, [reason, found.remark])) or None,
             checked=found.checked,
-            step_us=fmean(trial.times_us) if gain else None,
+            step_us=timed.step_us if gain and timed else None,
             speedup=gain and gain.speedup,
             speedup_range=gain and [gain.low, gain.high],
             error=found.error,
@@ -257,6 +262,9 @@ class Search:
         early = [each for each in combinations([*quick, *slow])[:1] if each not in sets]
         has_room = len(sets) + len(early) < self._room and CORES_FOR_A_COMPILE * (len(slow) + 1) <= self._facts.cores
         self._try(sets + (early if has_room else []))
+        for each in early:
+            if any(self.results.judged[name,].verdict in ("wrong", "failed") for name in each):
+                self.results.judged.pop(each, None)
         self._try(combinations(self._winners()))
         return self.results
 

@@ -1,18 +1,24 @@
-"""From the turns of a wave's runs to the pairs of times that a verdict rests on."""
+"""From the turns of a wave's runs to each one's gain, and its cost in start-up."""
 
 import math
 from collections.abc import Sequence
-from statistics import fmean, geometric_mean, median
+from statistics import fmean, geometric_mean, median, stdev
+from typing import NamedTuple
 
-from stallwise.schemas.benchmark import RunNoise, Trial
 from stallwise.trials.commands.rounds import process_offset
 from stallwise.trials.fixes.waves import Run
 from stallwise.trials.standalone.fixes.facts import Facts
+from stallwise.trials.standalone.sign_test import Gain, gain_of, gain_of_runs
 
 EVEN_WITHIN = 0.04  # the log ratio between the median round's gain and that of all rounds together
-LEAST_MERGED_ROUNDS = 4
+LEAST_MERGED_ROUNDS = 3
 ROUNDS_FOR_AN_OUTLIER = 6
 Pairs = list[tuple[float, float]]  # the baseline's step and the candidate's, in a round
+
+
+class Timed(NamedTuple):
+    gain: Gain
+    step_us: float
 
 
 def turns(run: Run) -> list[float | None]:
@@ -32,45 +38,63 @@ def mean_step_us(run: Run) -> float | None:
     return fmean(times) if times else None
 
 
-def _merged(pairs: Pairs, size: int) -> Pairs:
-    groups = [pairs[start : start + size] for start in range(0, len(pairs) - size + 1, size)]
-    return [(fmean(old for old, _ in group), fmean(new for _, new in group)) for group in groups]
+def _overall(pairs: Pairs) -> float:
+    return sum(old for old, _ in pairs) / sum(new for _, new in pairs)
 
 
 def _is_even(pairs: Pairs) -> bool:
-    overall = sum(old for old, _ in pairs) / sum(new for _, new in pairs)
-    return abs(math.log(median(old / new for old, new in pairs) / overall)) <= EVEN_WITHIN
+    return abs(math.log(median(old / new for old, new in pairs) / _overall(pairs))) <= EVEN_WITHIN
 
 
-def even_rounds(pairs: Pairs) -> Pairs:
-    """A verdict goes by the median round. Where slow steps recur, rounds are merged until that one has its share."""
-    if len(pairs) >= ROUNDS_FOR_AN_OUTLIER and not _is_even(pairs):
-        slowest = [max(pairs, key=lambda pair: pair[side]) for side in (0, 1)]
-        for left_out in ([slowest[0]], [slowest[1]], slowest):
-            if _is_even(rest := [pair for pair in pairs if pair not in left_out] or pairs):
-                return rest
-    merged = pairs
-    for size in range(2, len(pairs) // LEAST_MERGED_ROUNDS + 1):
-        merged = merged if _is_even(merged) else _merged(pairs, size)
-    return merged
+def _usual(pairs: Pairs) -> Pairs:
+    """Without a side's one slow round, if that is all that makes them uneven."""
+    if len(pairs) < ROUNDS_FOR_AN_OUTLIER:
+        return pairs
+    slowest = [max(range(len(pairs)), key=lambda number: pairs[number][side]) for side in (0, 1)]
+    choices: tuple[list[int], ...] = ([], slowest[:1], slowest[1:], slowest)
+    rests = ([pair for number, pair in enumerate(pairs) if number not in left_out] for left_out in choices)
+    return next(filter(_is_even, rests), pairs)
 
 
-def in_turns(baselines: Sequence[Run], run: Run) -> Trial:
+def _gain(pairs: Pairs, size: int, candidates: int) -> Gain:
+    """With so many rounds taken as one."""
+    groups = [pairs[start : start + size] for start in range(0, len(pairs) - size + 1, size)]
+    old, new = ([fmean(pair[side] for pair in group) for group in groups] for side in (0, 1))
+    gain = gain_of(old, new, candidates)
+    assert gain
+    return gain
+
+
+def gain_in(pairs: Pairs, candidates: int) -> Timed | None:
+    """The sign test goes by the median round. Where slow steps recur, the gain is that of all rounds together."""
+    if len(pairs) < 2:
+        return None
+    usual = _usual(pairs)
+    gain = _gain(pairs, 1, candidates)
+    if not _is_even(usual):
+        overall = _overall(usual)
+        merged = (_gain(usual, size, candidates) for size in range(2, len(usual) // LEAST_MERGED_ROUNDS + 1))
+        widened = (each._replace(low=min(each.low, overall), high=max(each.high, overall)) for each in (gain, *merged))
+        gain = min(widened, key=lambda each: each.high / each.low)._replace(speedup=overall)
+    return Timed(gain, fmean(new for _, new in usual))
+
+
+def in_turns(baselines: Sequence[Run], run: Run, candidates: int) -> Timed | None:
     rounds = zip(turns(run), *map(turns, baselines), strict=False)
-    pairs = [(geometric_mean(filter(None, old)), new) for new, *old in rounds if new and all(old)]
-    pairs = even_rounds(pairs) if pairs else pairs
-    return Trial(baseline_times_us=[old for old, _ in pairs], times_us=[new for _, new in pairs])
+    return gain_in([(geometric_mean(filter(None, old)), new) for new, *old in rounds if new and all(old)], candidates)
 
 
-def alone(baselines: Sequence[Run], run: Run, facts: Facts) -> Trial:
+def alone(baselines: Sequence[Run], run: Run, facts: Facts, candidates: int) -> Timed | None:
     """Against baselines that ran before it, which leaves the machine's drift in the comparison."""
     old, new = list(filter(None, map(mean_step_us, baselines))), mean_step_us(run)
-    if not new or not old:
-        return Trial()
+    if not new or len(times := _without_outlier(list(filter(None, turns(run))))) < 2:
+        return None
     old *= 2 if len(old) == 1 else 1
     on_host = facts.launch_bound or not facts.gpu
     host_share = 1.0 if on_host else facts.shares.get("loading", 0) + facts.shares.get("other", 0)
-    return Trial(baseline_times_us=old, times_us=[new] * len(old), noise=RunNoise(offset=process_offset(host_share)))
+    error = stdev(times) / new / math.sqrt(len(times))
+    gain = gain_of_runs(old, [new] * len(old), candidates, process_offset(host_share), error)
+    return Timed(gain, new) if gain else None
 
 
 def start_up_s(run: Run, compiled_twice: bool) -> float | None:

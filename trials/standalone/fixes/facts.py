@@ -45,6 +45,7 @@ class Facts:
     loader_site: str | None = None
     workers: int = 0
     queued_batches: int = 0
+    pinned: bool = False
     epoch_batches: int | None = None
     batches_per_step: float = 0.0
     repeats_in_workers: bool = False  # each worker would yield all samples
@@ -75,3 +76,4 @@ class Job:
     reference: str = ""  # the folder of the run whose weights and batches all others take
     noise: float = 0.0  # by which it disturbs those weights, as a share of each
     warm_steps: int = 0  # 0 for a run that is only checked
+    warms_alone: bool = False  # cuDNN times its kernels in the first steps, and other runs would mislead it

@@ -44,7 +44,7 @@ class _Shared:
     def _file(self) -> str:
         return os.path.join(self._folder, f"shared-{rank()}.pt")
 
-    def _loaded(self) -> dict[str, Any]:
+    def loaded(self) -> dict[str, Any]:
         if self._values is None:
             while not os.path.exists(self._file):
                 time.sleep(POLL_S)
@@ -56,7 +56,7 @@ class _Shared:
         if not is_plain(self._torch, own):
             return None
         if not self.is_reference:
-            return self._loaded().get(key)
+            return self.loaded().get(key)
         if self._values is not None and self._bytes + own.nbytes <= MAX_SHARED_BYTES:
             self._bytes += own.nbytes
             self._values[key] = own.detach().to("cpu", copy=True)
@@ -68,7 +68,7 @@ class _Shared:
             if self.is_reference:
                 torch.save(own, pickled := io.BytesIO())
                 self.tensor(key, torch.frombuffer(pickled.getbuffer(), dtype=torch.uint8))
-            elif (stored := self._loaded().get(key)) is not None:
+            elif (stored := self.loaded().get(key)) is not None:
                 torch.frombuffer(data := bytearray(len(stored)), dtype=torch.uint8).copy_(stored)
                 return torch.load(io.BytesIO(data), weights_only=False)
         return own
@@ -133,6 +133,8 @@ class FirstStep:
 
     def begin(self, compiles: bool) -> None:
         torch = self._torch
+        with self._own_work("begin"):
+            self._shared.loaded()
         if self._facts.random:
             _without_dropout(torch, self._undo)
             if compiles:

@@ -29,10 +29,13 @@ GRAPH_MODES = ("reduce-overhead", "max-autotune")
 
 
 class Loader(NamedTuple):
-    site: str | None
+    """Its fields are those of Facts."""
+
+    loader_site: str | None
     workers: int
     queued_batches: int
-    batches: int | None
+    pinned: bool
+    epoch_batches: int | None
     repeats_in_workers: bool
 
 
@@ -115,7 +118,9 @@ class Inventory:
             batches = None if is_stream else len(loader)
         repeats = is_stream and not loader.num_workers and not _asks_which_worker(loader.dataset)
         queued = loader.num_workers * (loader.prefetch_factor or 0)
-        self._loaders[iterator] = Loader(self._made_at.get(loader), loader.num_workers, queued, batches, repeats)
+        self._loaders[iterator] = Loader(
+            self._made_at.get(loader), loader.num_workers, queued, loader.pin_memory, batches, repeats
+        )
 
     def _entered(self, original: Call, autocast: Any) -> Any:
         if not self._torch.compiler.is_compiling():
@@ -158,9 +163,6 @@ class Inventory:
         before = random_state(torch)
         yield
         self._random = self._random or (not model.generates and random_state(torch)[: len(before)] != before)
-
-    def describe_loader(self, facts: Facts, loader: Loader) -> None:
-        facts.loader_site, facts.workers, facts.queued_batches, facts.epoch_batches, facts.repeats_in_workers = loader
 
     def _describe_models(self, facts: Facts, models: list[Model]) -> None:
         torch = self._torch

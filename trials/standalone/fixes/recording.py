@@ -197,7 +197,7 @@ class Recording(Hook):
         for loader, count in batches.most_common(1):
             if count and loader:
                 facts.batches_per_step = count / (len(ends) - 1)
-                self._inventory.describe_loader(facts, loader)
+                vars(facts).update(loader._asdict())
 
     def _facts(self, ended: bool) -> Facts:
         kind, number = key = self._step_end()

@@ -42,6 +42,9 @@ class Switch:
     def is_on(self) -> bool:
         return self.facts.settings.get(self.name, False)
 
+    def share(self) -> float:
+        return self.facts.shares.get(self.part, 0)
+
     def edit(self) -> tuple[str | None, str]:
         """The user's line, and what to do there."""
         facts = self.facts
@@ -281,9 +284,11 @@ class Workers(Switch):
     def count(self) -> int:
         """Twice as many as would just keep up with the rest of the step, as far as there are cores."""
         facts, share = self.facts, min(self.facts.shares.get("loading", 0), 0.99)
+        if facts.workers >= self.LEAST and share < self.least_share:
+            return facts.workers
         needed = (facts.workers or share) / (1 - share)
         free = facts.cores // (facts.ranks or 1) - 1
-        return max(self.LEAST, min(max(math.ceil(2 * needed), self.USUAL), free))
+        return max(self.LEAST, facts.workers, min(max(math.ceil(2 * needed), self.USUAL), free))
 
     def lacks(self) -> str | None:
         if not self.facts.batches_per_step:
@@ -293,7 +298,15 @@ class Workers(Switch):
         return None
 
     def is_on(self) -> bool:
-        return self.facts.workers >= self.count
+        return self.facts.workers >= self.count and not self._would_pin
+
+    def share(self) -> float:
+        """The copy of a pageable batch is among the step's other work."""
+        return super().share() + (self.facts.shares.get("other", 0) if self._would_pin else 0)
+
+    @property
+    def _would_pin(self) -> bool:
+        return bool(self.facts.gpu) and not self.facts.pinned
 
     def edit(self) -> tuple[str | None, str]:
         facts = self.facts

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import fcntl
 import os
 import sys
 import time
@@ -42,7 +44,7 @@ class Trial(Hook):
         self._leading_optimizer: Any = None
         self._device: Any = None
         self._watch: Watch | None = None
-        self._calls = self._backwards = self._leading_calls = self._steps = 0
+        self._lock_file = self._calls = self._backwards = self._leading_calls = self._steps = 0
         self._began: float | None = None
         self._first_s = self._checked_at = 0.0
         self._graphs = self._quiet_steps = self._checked_steps = 0
@@ -55,18 +57,29 @@ class Trial(Hook):
         around(torch.optim.Optimizer, "__init__", self._made_optimizer)
         for switch in self._switches:
             switch.on_import(torch)
+            if not self._facts.models:  # nothing may show that the first step has begun
+                switch.on_first_step(torch)
 
     def _made_optimizer(self, original: Call, optimizer: Any, /, *arguments: Any, **named: Any) -> None:
         original(optimizer, *arguments, **named)
         if self._first:
             self._optimizers.append(optimizer)
 
+    def _lock(self, operation: int) -> None:
+        with contextlib.suppress(OSError):  # some cluster file systems have no locks
+            self._lock_file = self._lock_file or os.open(
+                Path(self._job.folder).with_name("lock"), os.O_CREAT | os.O_RDWR
+            )
+            fcntl.flock(self._lock_file, operation)
+
     def _begin(self, first: FirstStep) -> None:
         self._guard.active = True
         if self._began is None:
-            self._began = time.perf_counter() - first.own_s
             Path(self._job.folder, BEGAN_FILE).touch()
             first.begin(any(switch.compiles for switch in self._switches))
+            if self._job.warms_alone:
+                self._lock(fcntl.LOCK_EX)
+            self._began = time.perf_counter() - first.own_s
             for switch in self._switches:
                 switch.on_first_step(self.torch)
 
@@ -169,6 +182,8 @@ class Trial(Hook):
             if not self.torch.version.hip:
                 self._watch = Watch(Gpu(self._device.index).facts()["bus"])
         warm_s, steps = time.perf_counter() - self._checked_at, self._steps - self._checked_steps
+        if self._job.warms_alone:
+            self._lock(fcntl.LOCK_UN)
         self._pause(first_s=self._first_s, warm_s=warm_s, warm_steps=steps)
 
     def _pause(self, **report: Any) -> None:
@@ -181,7 +196,8 @@ class Trial(Hook):
             self._watch.sample()
         order = self._channel.report(**report, remarks=sorted(text for each in self._switches for text in each.remarks))
         if "own_processes" in order:
-            doubt, notes = self._watch.report(order["own_processes"]) if self._watch else (None, [])
+            own = order["own_processes"] * (self._facts.ranks or 1)
+            doubt, notes = self._watch.report(own) if self._watch else (None, [])
             self._channel.report(doubt=doubt, notes=notes)
             os._exit(0)
         self._order, self._steps, self._graphs = order, 0, _compiled_graphs()
