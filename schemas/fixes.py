@@ -35,7 +35,7 @@ class FixResult(Row):
     changes_precision: bool
     """Whether it computes with fewer digits."""
     edit: str | None = None
-    """The change that makes it permanent, after its file and line. A combination takes those of its switches."""
+    """The change that makes it permanent, after its file and line. A combination has a line for each switch."""
 
 
 class FixesReply(Reply):

@@ -13,6 +13,7 @@ from stallwise.schemas.errors import StallwiseError as StallwiseError
 from stallwise.schemas.findings import ApplicationReply as ApplicationReply
 from stallwise.schemas.findings import DiagnoseReply as DiagnoseReply
 from stallwise.schemas.findings import TimelineReply as TimelineReply
+from stallwise.schemas.fixes import FixesReply as FixesReply
 from stallwise.schemas.guides import GuideReply as GuideReply
 from stallwise.schemas.hotspots import HotspotsReply as HotspotsReply
 from stallwise.schemas.hotspots import SamplingReply as SamplingReply
@@ -95,6 +96,34 @@ def analyze_timeline(
     or MFU is low. Splits it into CPU work and data loading, copies, NCCL communication and GPU time, by phase and
     by Python line, with causes and gains. Runs the program once, or opens a PyTorch profiler, Nsight Systems
     (nsys), JAX or rocprofv3 trace."""
+
+def try_fixes(
+    *,
+    command: str | PathLike[str] | Sequence[str | PathLike[str]],
+    switches: Sequence[
+        Literal[
+            "tf32",
+            "bf16",
+            "channels_last",
+            "compile",
+            "graphs",
+            "fused_optimizer",
+            "cudnn_benchmark",
+            "workers",
+            "inference_mode",
+            "static_cache",
+        ]
+    ]
+    | None = None,
+    cwd: str | PathLike[str] | None = None,
+    env: Mapping[str, str] | None = None,
+    gpu: int | None = None,
+    timeout_s: float | None = 600.0,
+    launcher: str | Sequence[str] | None = None,
+) -> FixesReply:
+    """Use to speed up a PyTorch training or inference script, before editing it. Runs it unchanged with each usual
+    fix (mixed precision, torch.compile, loader workers...) on for a few steps, and ranks the measured, checked
+    gains, each with its edit."""
 
 def list_kernels(
     *,

@@ -101,7 +101,7 @@ def test_the_turns_fit_into_a_short_program(steps, workers):
     ],
 )
 def test_slow_steps_count_where_they_recur(times, speedup, verdict):
-    gain, step_us = gain_in([(10.0, each) for each in times], 1)
+    gain, step_us = gain_in([(10.0, each) for each in times])
     assert gain.speedup == pytest.approx(speedup) and step_us == pytest.approx(10 / speedup)
     assert judge_gain(gain, "step").verdict in (verdict, "undecided" if verdict == "same" else verdict)
 

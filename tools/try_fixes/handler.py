@@ -24,20 +24,17 @@ def answer(arguments: FixesArguments, workspace: Workspace) -> FixesReply:
         store.draft() as folder,
         closing(Conductor(command, host, folder)) as conductor,
     ):
-        facts, libraries, failure = record(conductor, host.timeout_s)
-        if not facts.step_end:
+        recorded = record(conductor, host.timeout_s)
+        if not recorded.facts.step_end:
             conductor.close()
-            results = try_variables(command, libraries, asked, host, gpu, folder, Recovery(store))
+            results = try_variables(command, recorded.libraries, asked, host, gpu, folder, Recovery(store))
             return reply_for(arguments, results, host.cwd)
 
         def publish(results: Results) -> None:
-            if results.judged:
-                workspace.progress(f"So far: {results.tally}")
-                workspace.keep(reply_for(arguments, results, host.cwd))
+            workspace.keep(reply_for(arguments, results, host.cwd))
+            workspace.progress(f"So far: {results.tally}")
 
-        search = Search(conductor, facts, host.timeout_s, bool(failure), publish)
-        if failure:
-            search.results.notes.append(f"After {facts.steps} steps, and with no checkpoint saved: {failure}")
+        search = Search(conductor, recorded, host.timeout_s, publish)
         try:
             search.run(asked)
         except CaptureError as error:

@@ -37,7 +37,7 @@ def _about_best(best: FixResult, results: Results) -> str:
     said += ". It passed the check." if best.checked else ". It is unchecked; its `reason` says why."
     if best.changes_precision:
         exact = next((each for each in results.ranked if each.verdict == "faster" and not each.changes_precision), None)
-        said += f" It changes precision; without that, {_gain(exact) if exact else 'nothing is faster'}."
+        said += f" It changes precision; without that, {_gain(exact) if exact else 'nothing is clearly faster'}."
     return said
 
 
@@ -88,7 +88,7 @@ def reply_for(arguments: FixesArguments, results: Results, cwd: Path) -> FixesRe
         best_speedup=best.speedup if best else None,
         results=[each for each in rows if len(members(each)) == 1] + unchanged,
         combinations=[each for each in rows if len(members(each)) > 1],
-        not_tried=dict.fromkeys(results.pending, _UNFINISHED) | results.not_tried,
+        not_tried={name: _UNFINISHED for name in results.chosen if (name,) not in results.judged} | results.not_tried,
         timed_by=results.timed_by,
         method=results.method,
         gpu=results.gpu,

@@ -30,8 +30,16 @@ def steps_available(facts: Facts) -> float:
     return epoch if epoch >= max(facts.steps, LEAST_EPOCH_STEPS) else math.inf
 
 
+def warm_steps(facts: Facts, compiles: bool) -> int:
+    """The same for all runs of a wave, so that each round has the same batches in all."""
+    is_long = steps_available(facts) >= 4 * COMPILING_WARM_STEPS
+    return COMPILING_WARM_STEPS if compiles and is_long else WARM_STEPS
+
+
 def turn_of(facts: Facts, switches: tuple[str, ...], warm_steps: int) -> Turn:
     settle, lead_in, burst, steps = 1, 1, 1, math.ceil(TURN_S / facts.step_s)
+    if facts.tokens_per_call:  # the rounds should meet the start of several calls
+        lead_in, steps = 0, max(steps, int(min(facts.tokens_per_call / 4, LONG_TURN_S / 2 / facts.step_s)))
     workers = Workers(facts).count if Workers.name in switches else facts.workers
     if workers and facts.batches_per_step:
         # Workers that do not keep up deliver in bursts, so no step may go untimed, and a turn holds whole bursts.

@@ -20,7 +20,7 @@ class Results:
     baseline_us: float | None = None
     baseline_peak_bytes: int | None = None
     judged: dict[tuple[str, ...], FixResult] = field(default_factory=dict)
-    pending: list[str] = field(default_factory=list)  # switches that are chosen, and not yet judged
+    chosen: list[str] = field(default_factory=list)
     not_tried: dict[str, str] = field(default_factory=dict)
     not_asked_for: list[str] = field(default_factory=list)  # though they can matter
     notes: list[str] = field(default_factory=list)

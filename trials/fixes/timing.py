@@ -12,7 +12,7 @@ from stallwise.trials.standalone.sign_test import Gain, gain_of, gain_of_runs
 
 EVEN_WITHIN = 0.04  # the log ratio between the median round's gain and that of all rounds together
 LEAST_MERGED_ROUNDS = 3
-ROUNDS_FOR_AN_OUTLIER = 6
+ROUNDS_FOR_AN_OUTLIER, OUTLIER = 6, 1.5
 Pairs = list[tuple[float, float]]  # the baseline's step and the candidate's, in a round
 
 
@@ -30,7 +30,7 @@ def turns(run: Run) -> list[float | None]:
 
 def _without_outlier(times: list[float]) -> list[float]:
     """One slow turn may be an evaluation, or the machine's doing. What recurs belongs to the mean step."""
-    return sorted(times)[:-1] if len(times) >= ROUNDS_FOR_AN_OUTLIER and max(times) > 1.5 * median(times) else times
+    return sorted(times)[:-1] if len(times) >= ROUNDS_FOR_AN_OUTLIER and max(times) > OUTLIER * median(times) else times
 
 
 def mean_step_us(run: Run) -> float | None:
@@ -38,53 +38,45 @@ def mean_step_us(run: Run) -> float | None:
     return fmean(times) if times else None
 
 
-def _overall(pairs: Pairs) -> float:
-    return sum(old for old, _ in pairs) / sum(new for _, new in pairs)
-
-
-def _is_even(pairs: Pairs) -> bool:
-    return abs(math.log(median(old / new for old, new in pairs) / _overall(pairs))) <= EVEN_WITHIN
-
-
 def _usual(pairs: Pairs) -> Pairs:
-    """Without a side's one slow round, if that is all that makes them uneven."""
+    """Without the one round that lies far from all others, if there is one."""
     if len(pairs) < ROUNDS_FOR_AN_OUTLIER:
         return pairs
-    slowest = [max(range(len(pairs)), key=lambda number: pairs[number][side]) for side in (0, 1)]
-    choices: tuple[list[int], ...] = ([], slowest[:1], slowest[1:], slowest)
-    rests = ([pair for number, pair in enumerate(pairs) if number not in left_out] for left_out in choices)
-    return next(filter(_is_even, rests), pairs)
+    logs = [math.log(old / new) for old, new in pairs]
+    distances = [abs(each - median(logs)) for each in logs]
+    *_, second, farthest = sorted(distances)
+    if farthest <= max(OUTLIER * second, EVEN_WITHIN):
+        return pairs
+    return [pair for pair, distance in zip(pairs, distances, strict=True) if distance < farthest]
 
 
-def _gain(pairs: Pairs, size: int, candidates: int) -> Gain:
+def _gain(pairs: Pairs, size: int) -> Gain:
     """With so many rounds taken as one."""
     groups = [pairs[start : start + size] for start in range(0, len(pairs) - size + 1, size)]
     old, new = ([fmean(pair[side] for pair in group) for group in groups] for side in (0, 1))
-    gain = gain_of(old, new, candidates)
+    gain = gain_of(old, new, candidates=1)
     assert gain
     return gain
 
 
-def gain_in(pairs: Pairs, candidates: int) -> Timed | None:
+def gain_in(pairs: Pairs) -> Timed | None:
     """The sign test goes by the median round. Where slow steps recur, the gain is that of all rounds together."""
-    if len(pairs) < 2:
+    if len(pairs := _usual(pairs)) < 2:
         return None
-    usual = _usual(pairs)
-    gain = _gain(pairs, 1, candidates)
-    if not _is_even(usual):
-        overall = _overall(usual)
-        merged = (_gain(usual, size, candidates) for size in range(2, len(usual) // LEAST_MERGED_ROUNDS + 1))
+    gain, overall = _gain(pairs, 1), sum(old for old, _ in pairs) / sum(new for _, new in pairs)
+    if abs(math.log(gain.speedup / overall)) > EVEN_WITHIN:
+        merged = (_gain(pairs, size) for size in range(2, len(pairs) // LEAST_MERGED_ROUNDS + 1))
         widened = (each._replace(low=min(each.low, overall), high=max(each.high, overall)) for each in (gain, *merged))
         gain = min(widened, key=lambda each: each.high / each.low)._replace(speedup=overall)
-    return Timed(gain, fmean(new for _, new in usual))
+    return Timed(gain, fmean(new for _, new in pairs))
 
 
-def in_turns(baselines: Sequence[Run], run: Run, candidates: int) -> Timed | None:
+def paired(baselines: Sequence[Run], run: Run) -> Pairs:
     rounds = zip(turns(run), *map(turns, baselines), strict=False)
-    return gain_in([(geometric_mean(filter(None, old)), new) for new, *old in rounds if new and all(old)], candidates)
+    return [(geometric_mean(filter(None, old)), new) for new, *old in rounds if new and all(old)]
 
 
-def alone(baselines: Sequence[Run], run: Run, facts: Facts, candidates: int) -> Timed | None:
+def alone(baselines: Sequence[Run], run: Run, facts: Facts) -> Timed | None:
     """Against baselines that ran before it, which leaves the machine's drift in the comparison."""
     old, new = list(filter(None, map(mean_step_us, baselines))), mean_step_us(run)
     if not new or len(times := _without_outlier(list(filter(None, turns(run))))) < 2:
@@ -93,7 +85,7 @@ def alone(baselines: Sequence[Run], run: Run, facts: Facts, candidates: int) -> 
     on_host = facts.launch_bound or not facts.gpu
     host_share = 1.0 if on_host else facts.shares.get("loading", 0) + facts.shares.get("other", 0)
     error = stdev(times) / new / math.sqrt(len(times))
-    gain = gain_of_runs(old, [new] * len(old), candidates, process_offset(host_share), error)
+    gain = gain_of_runs(old, [new] * len(old), 1, process_offset(host_share), error)
     return Timed(gain, new) if gain else None
 
 

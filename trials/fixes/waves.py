@@ -45,7 +45,6 @@ class Run:
     warm_steps: int = 0
     noise: float = 0.0
     is_reference: bool = False
-    warms_alone: bool = False
     # What became of it
     folder: Path = Path()
     reports: list[dict[str, Any]] = field(default_factory=list)
@@ -115,8 +114,7 @@ class Conductor:
             self._reference = str(run.folder)
         address = f"stallwise-{secrets.token_hex(16)}"
         job = Job(str(run.folder), str(self._host.cwd), address, self._began, facts, list(run.switches))
-        job.reference, job.noise = self._reference, run.noise
-        job.warm_steps, job.warms_alone = run.warm_steps, run.warms_alone
+        job.reference, job.noise, job.warm_steps = self._reference, run.noise, run.warm_steps
         (file := run.folder / "job.json").write_text(json.dumps(asdict(job)))
         return {"folder": job.folder, "job": str(file), "address": address, "turn": run.turn and run.turn._asdict()}
 

@@ -232,9 +232,10 @@ class _Wave:
             pass
 
     def _time(self) -> None:
-        plan, baseline, began = self._plan, self.runs[0], time.monotonic()
+        plan, baseline = self._plan, self.runs[0]
         for run in self._living():
             self._turn(run, lead_in=0, steps=run.plan["turn"]["settle"])
+        began = time.monotonic()
         for number in range(plan["most_rounds"]):
             if baseline.over or (number >= plan["least_rounds"] and time.monotonic() - began > plan["budget_s"]):
                 break

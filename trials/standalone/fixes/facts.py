@@ -27,6 +27,7 @@ class Facts:
 
     first_call: int = 0  # calls of models before the first step, as for an evaluation
     leading_model: int = 0  # the one that is called most, counted in the order of first calls
+    tokens_per_call: float = 0.0
     backwards: int = 0  # those of the first step that are checked
     optimizers: int = 0
     random: bool = False  # a model draws random numbers
@@ -76,4 +77,3 @@ class Job:
     reference: str = ""  # the folder of the run whose weights and batches all others take
     noise: float = 0.0  # by which it disturbs those weights, as a share of each
     warm_steps: int = 0  # 0 for a run that is only checked
-    warms_alone: bool = False  # cuDNN times its kernels in the first steps, and other runs would mislead it

@@ -207,6 +207,9 @@ class Recording(Hook):
             facts.first_call, facts.optimizers = self._first_call(), len(self._backwards_before)
             needed = max(self._backwards_before.values(), default=1)
             facts.backwards = min(needed, MOST_CHECKED_BACKWARDS if facts.optimizers > 1 else 1)
+        if kind == "token":
+            calls = (self._ends["call", each.number] for each in self.models.values() if each.generates)
+            facts.tokens_per_call = len(ends) / max(sum(map(len, calls)), 1)
         if len(ends) > 1:
             self._time_parts(facts, ends)
         models = [each for each in self.models.values() if each.generates == (kind == "token")]

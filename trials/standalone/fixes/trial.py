@@ -18,7 +18,7 @@ from stallwise.trials.standalone.fixes.files import FileGuard
 from stallwise.trials.standalone.fixes.first_step import FirstStep
 from stallwise.trials.standalone.fixes.hook import Hook, Model
 from stallwise.trials.standalone.fixes.patching import around
-from stallwise.trials.standalone.fixes.switches import SWITCHES
+from stallwise.trials.standalone.fixes.switches import SWITCHES, CudnnBenchmark
 from stallwise.trials.standalone.load import Call
 from stallwise.trials.standalone.watch import Watch
 
@@ -76,9 +76,11 @@ class Trial(Hook):
         self._guard.active = True
         if self._began is None:
             Path(self._job.folder, BEGAN_FILE).touch()
-            first.begin(any(switch.compiles for switch in self._switches))
-            if self._job.warms_alone:
-                self._lock(fcntl.LOCK_EX)
+            first.begin(compiles := any(switch.compiles for switch in self._switches))
+            # cuDNN's search times its kernels, and another run on the GPU would mislead it.
+            searches = CudnnBenchmark.name in self._job.switches or CudnnBenchmark(self._facts).is_on()
+            if self._facts.convolutions and not compiles:
+                self._lock(fcntl.LOCK_EX if searches and not self._facts.ranks else fcntl.LOCK_SH)
             self._began = time.perf_counter() - first.own_s
             for switch in self._switches:
                 switch.on_first_step(self.torch)
@@ -182,7 +184,7 @@ class Trial(Hook):
             if not self.torch.version.hip:
                 self._watch = Watch(Gpu(self._device.index).facts()["bus"])
         warm_s, steps = time.perf_counter() - self._checked_at, self._steps - self._checked_steps
-        if self._job.warms_alone:
+        if self._lock_file:
             self._lock(fcntl.LOCK_UN)
         self._pause(first_s=self._first_s, warm_s=warm_s, warm_steps=steps)
 
