@@ -54,9 +54,7 @@ def main() -> int:
     reply = call("try_fixes", {"command": options.command, "switches": options.switches.split(",")})
     took_s, target_s = time.monotonic() - began, STARTS * start_s + EXTRA_S
     print(reply.summary)
-    print(
-        f"The tenth step comes after {start_s:.1f} s. The whole call took {took_s:.1f} s; the target is {target_s:.1f} s."
-    )
+    print(f"The tenth step comes after {start_s:.1f} s. The call took {took_s:.1f} s; the target is {target_s:.1f} s.")
     return int(took_s >= target_s)
 
 
