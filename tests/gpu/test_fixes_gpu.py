@@ -3,12 +3,13 @@
 from pathlib import Path
 
 import pytest
-from support.fixes import LOOPS, is_right
+from support.fixes import is_right
 
 import stallwise
 
 pytestmark = pytest.mark.gpu
 ROOT = Path(__file__).parents[2]
+APPS = ROOT / "tests/gpu/apps"
 
 
 def tried(folder, *words, **arguments):
@@ -26,11 +27,11 @@ def test_the_example_gains_by_several_switches_together():
 
 
 def test_graphs_help_a_loop_of_small_launches():
-    _, results = tried(LOOPS, "infer.py", switches=["graphs", "tf32"])
+    _, results = tried(APPS, "small_launches.py", switches=["graphs", "tf32"])
     assert results["graphs"].verdict == "faster" and is_right(results["graphs"], 1e-3)
     assert is_right(results["tf32"], 0.01) and results["tf32"].verdict != "faster"
 
 
 def test_cupy_gets_tf32_through_its_variable():
-    reply, results = tried(ROOT / "tests/gpu/apps", "cupy_products.py", "60")
+    reply, results = tried(APPS, "cupy_products.py", "60")
     assert reply.best == ["tf32"] and reply.best_speedup > 2 and results["tf32"].checked
