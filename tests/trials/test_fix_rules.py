@@ -106,6 +106,11 @@ def test_slow_steps_count_where_they_recur(times, speedup, verdict):
     assert judge_gain(gain, "step").verdict in (verdict, "undecided" if verdict == "same" else verdict)
 
 
+def test_a_run_that_is_dropped_as_far_slower_is_called_slower():
+    gain, _ = gain_in([(0.65, 2.1), (0.66, 4.6), (0.64, 7.0)])
+    assert judge_gain(gain, "host").verdict == "slower" and gain.low < gain.speedup < gain.high < 0.5
+
+
 def first_step(output=0.0, gradient=0.0, draws=(), trains=True):
     """Whose tensors are off by these shares."""
 

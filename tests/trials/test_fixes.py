@@ -46,6 +46,7 @@ def test_lightning_is_timed_on_its_training_and_not_on_its_first_validation(trie
 
 def test_generate_is_timed_by_the_token(tried):
     reply, results = tried("generate.py", switches=["static_cache", "inference_mode", "compile"], needs="transformers")
+    assert "first call is left out" in reply.method and reply.baseline_us < 40_000
     assert "token" in reply.method and "static_cache" in reply.not_tried["compile"]
     assert is_right(results["static_cache"], 1e-4) and is_right(results["inference_mode"], 0)
 

@@ -77,7 +77,8 @@ class Judge:
         self._notes += watcher.reports[-1].get("notes", []) + [_FEW] * gain.few_rounds
         least = math.log1p(LEAST_GAIN["step"])
         doubt: str | None = watcher.reports[-1].get("doubt")
-        if not doubt and least < abs(math.log(gain.speedup)) < self._twin_gap + least:
+        is_clear = not gain.low <= 1 <= gain.high
+        if not doubt and is_clear and least < abs(math.log(gain.speedup)) < self._twin_gap + least:
             return f"Two runs of the unchanged program differ by {math.expm1(self._twin_gap):.1%} too."
         return doubt
 

@@ -33,7 +33,7 @@ def steps_available(facts: Facts) -> float:
 def warm_steps(facts: Facts, compiles: bool) -> int:
     """The same for all runs of a wave, so that each round has the same batches in all."""
     is_long = steps_available(facts) >= 4 * COMPILING_WARM_STEPS
-    return COMPILING_WARM_STEPS if compiles and is_long else WARM_STEPS
+    return max(COMPILING_WARM_STEPS if compiles and is_long else WARM_STEPS, facts.first_tokens)
 
 
 def turn_of(facts: Facts, switches: tuple[str, ...], warm_steps: int) -> Turn:

@@ -31,6 +31,8 @@ _STEPS: dict[StepEnd | None, str] = {
     "token": "A step is a token of generate",
     "call": "A step lasts from one call of the model to the next",
 }
+_LATER_CALLS = "Its first call is left out. "
+_FIRST_CALL = "Its first call was timed; later calls can be quicker and gain less. "
 _IN_TURNS = "The runs took turns of a few steady steps each, with all others stopped."
 _ALONE = "Each run was timed alone, over its steady steps."
 
@@ -110,6 +112,8 @@ class Search:
         results, judge, site = self.results, self._judge, self._facts.step_site
         results.baseline_us, results.baseline_peak_bytes = judge.baseline_us, peak_bytes(judge.baselines[0])
         results.method = f"{_STEPS[self._facts.step_end]}{f', at {site}' if site else ''}. "
+        if self._facts.step_end == "token":
+            results.method += _LATER_CALLS if self._facts.first_tokens else _FIRST_CALL
         results.method += _IN_TURNS if self._room > 1 else _ALONE
         for run in runs:
             results.judged[run.switches] = judge.result(run, beside, partial(self._disturb, runs))

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from stallwise.trials.commands.rounds import process_offset
 from stallwise.trials.fixes.waves import Run
+from stallwise.trials.standalone.fixes.conductor import FAR_SLOWER
 from stallwise.trials.standalone.fixes.facts import Facts
 from stallwise.trials.standalone.sign_test import Gain, gain_of, gain_of_runs
 
@@ -68,6 +69,8 @@ def gain_in(pairs: Pairs) -> Timed | None:
         merged = (_gain(pairs, size) for size in range(2, len(pairs) // LEAST_MERGED_ROUNDS + 1))
         widened = (each._replace(low=min(each.low, overall), high=max(each.high, overall)) for each in (gain, *merged))
         gain = min(widened, key=lambda each: each.high / each.low)._replace(speedup=overall)
+    if (mildest := max(old for old, _ in pairs) / min(new for _, new in pairs)) < 1 / FAR_SLOWER:
+        gain = gain._replace(high=min(gain.high, mildest))  # such a run gets too few turns for the sign test
     return Timed(gain, fmean(new for _, new in pairs))
 
 

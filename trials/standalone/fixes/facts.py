@@ -28,6 +28,7 @@ class Facts:
     first_call: int = 0  # calls of models before the first step, as for an evaluation
     leading_model: int = 0  # the one that is called most, counted in the order of first calls
     tokens_per_call: float = 0.0
+    first_tokens: int = 0  # of the first call of generate, where enough tokens follow to time those
     backwards: int = 0  # those of the first step that are checked
     optimizers: int = 0
     random: bool = False  # a model draws random numbers

@@ -8,6 +8,7 @@ import os
 import sys
 import threading
 import time
+from bisect import bisect
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterator
 from dataclasses import asdict
@@ -31,6 +32,8 @@ ENOUGH = ((400, 0.5), (8, 2.0), (5, 20.0))
 MOST_ACCUMULATED = 16  # with more backward passes to an update, each of them is taken as a step
 MOST_CHECKED_BACKWARDS = 4
 TRAINING_PATIENCE_S = 30.0  # for which a program with an optimiser may evaluate before it is taken for inference
+FIRST_CALL_PATIENCE_S = 30.0  # for which a second call of generate is waited for
+LEAST_LATER_TOKENS = 16
 # After JAX or CuPy is loaded, for a model of PyTorch's to be called: without PyTorch loaded by then, and with it.
 OTHER_LIBRARY_S, WITH_TORCH_S = 3.0, 45.0
 KEPT_MARKS = 20_000
@@ -164,8 +167,21 @@ class Recording(Hook):
             else kind != "update" and ends[-1] - ends[0] < TRAINING_PATIENCE_S
         ):
             return
+        if kind == "token":
+            if not (first := self._first_tokens()) and ends[-1] - ends[0] < FIRST_CALL_PATIENCE_S:
+                return
+            ends = ends[first:]
         if any(len(ends) >= steps and ends[-1] - ends[WARM_STEPS] >= seconds for steps, seconds in ENOUGH):
             self._report(self._facts(ended=False))
+
+    def _generate_calls(self) -> list[float]:
+        return sorted(at for each in self.models.values() if each.generates for at in self._ends["call", each.number])
+
+    def _first_tokens(self) -> int:
+        """The first call meets each length for the first time, and cuDNN then plans its attention at every token."""
+        calls, tokens = self._generate_calls(), self._ends["token", 0]
+        first = bisect(tokens, calls[1]) if len(calls) > 1 else len(tokens)
+        return first if len(tokens) - first >= LEAST_LATER_TOKENS else 0
 
     def _first_call(self) -> int:
         """Other models that run just before the trained one, such as a teacher, belong to its step."""
@@ -208,10 +224,10 @@ class Recording(Hook):
             needed = max(self._backwards_before.values(), default=1)
             facts.backwards = min(needed, MOST_CHECKED_BACKWARDS if facts.optimizers > 1 else 1)
         if kind == "token":
-            calls = (self._ends["call", each.number] for each in self.models.values() if each.generates)
-            facts.tokens_per_call = len(ends) / max(sum(map(len, calls)), 1)
+            facts.tokens_per_call = len(ends) / max(len(self._generate_calls()), 1)
+            facts.first_tokens = self._first_tokens()
         if len(ends) > 1:
-            self._time_parts(facts, ends)
+            self._time_parts(facts, ends[facts.first_tokens :])
         models = [each for each in self.models.values() if each.generates == (kind == "token")]
         self._inventory.describe(facts, self._trained if facts.trains else None, models, self._device)
         if self.torch.distributed.is_available() and self.torch.distributed.is_initialized():
