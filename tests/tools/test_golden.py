@@ -73,6 +73,7 @@ CALLS = {
         ("wait_for_job", {"job_id": "j-000000000000"}),
         ("list_kernels", {"profile": "zoo/bench.cuh"}),
         ("diagnose", {"profile": SCATTER, "kernel_filter": "nothing"}),
+        ("try_fixes", {"command": ["false"]}),
         (
             "benchmark",
             {"baseline": "programs/running_loss/before.py:step", "candidates": ["programs/running_loss/after.py:step"]},
