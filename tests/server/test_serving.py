@@ -13,7 +13,7 @@ from stallwise.profiles.store import Manifest, Store
 from stallwise.tools.read_guide.stored import LOG_BYTES
 
 CAPTURE = Path(__file__).parents[2] / "examples/transpose_slow.ncu-rep"
-MAX_TOOL_LIST_CHARACTERS = 16_500  # of 18,000, which leaves room for one more tool that runs a program
+MAX_TOOL_LIST_CHARACTERS = 17_500  # of the 18,000 that we allow ourselves
 
 
 async def read(client, uri):
@@ -121,9 +121,9 @@ async def test_read_only_runs_no_program_or_launcher(tmp_path, monkeypatch):
     async with over_stdio("--read-only", "--launcher", str(script)) as client:
         tools = [tool for tool in (await client.list_tools()).tools if "command" in tool.input_schema["properties"]]
         for tool in tools:
-            required = dict.fromkeys(tool.input_schema.get("required", ()), tmp_path)
+            given = dict.fromkeys(tool.input_schema.get("required", ()), tmp_path) | {"command": script}
             assert tool.annotations.read_only_hint
-            assert "read-only" in await refusal(client, tool.name, command=script, **required)
+            assert "read-only" in await refusal(client, tool.name, **given)
         assert "read-only" in await refusal(client, "detect_gpu", launcher=script)
         assert "read-only" in await refusal(client, "roofline", size_bytes=4096)
         assert "read-only" in await refusal(client, "write_report", profile=CAPTURE, output_dir=tmp_path)

@@ -3,6 +3,8 @@
 from pathlib import Path
 
 LOOPS = Path(__file__).parent / "loops"
+# Threads that wait for each other on a busy machine would drown the gains.
+ON_ONE_CORE = {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
 RIGHT = ("faster", "same", "slower", "undecided")
 TRAINING = """\
 import os, time, torch

@@ -2,7 +2,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from support.fixes import LOOPS
+from support.fixes import LOOPS, ON_ONE_CORE
 
 import stallwise
 
@@ -20,8 +20,7 @@ def tried(folder, torch_python):
     def run(*words, needs=None, **arguments):
         if needs and not any(Path(torch_python).parents[1].glob(f"lib/*/site-packages/{needs}")):
             pytest.skip(f"STALLWISE_TEST_TORCH lacks {needs}")
-        command, env = [torch_python, *words], {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
-        reply = stallwise.try_fixes(command=command, cwd=folder, env=env, **arguments)
+        reply = stallwise.try_fixes(command=[torch_python, *words], cwd=folder, env=ON_ONE_CORE, **arguments)
         return reply, {each.switch: each for each in reply.results}
 
     return run

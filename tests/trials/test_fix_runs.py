@@ -3,7 +3,7 @@
 import sys
 
 import pytest
-from support.fixes import RIGHT, write_training
+from support.fixes import ON_ONE_CORE, RIGHT, write_training
 from support.launchers import mpirun
 from support.servers import is_alive, served
 
@@ -73,7 +73,8 @@ def test_a_cancel_keeps_the_results_so_far_and_leaves_no_process(folder, torch_p
     before = "torch.compile = lambda *_, **__: open('stuck', 'w').close() or time.sleep(600)"
     write_training(folder, before=f"print(os.getpid(), file=open('pids', 'a')); {before}")
     with served(reply_within_s=1) as server:
-        server.call("try_fixes", command=[torch_python, "main.py"], cwd=str(folder), switches=["workers", "compile"])
+        program = {"command": [torch_python, "main.py"], "cwd": str(folder), "env": ON_ONE_CORE}
+        server.call("try_fixes", **program, switches=["workers", "compile"])
         job = server.result()["structuredContent"]
         while not (folder / "stuck").exists():
             server.call("wait_for_job", job_id=job["job_id"])
