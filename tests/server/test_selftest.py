@@ -22,6 +22,7 @@ from stallwise.schemas.plain_text import harmless
 from stallwise.server.cli import main
 from stallwise.server.commands.selftest import program
 from stallwise.server.commands.selftest.privacy import Scrubber
+from stallwise.server.commands.selftest.session import Session
 
 NO_PERMISSION = (
     "==ERROR== ERR_NVGPUCTRPERM - The user does not have permission to access NVIDIA GPU Performance Counters"
@@ -174,6 +175,16 @@ def test_a_self_test_that_is_stopped_still_writes_its_file(machine, tmp_path, ho
     assert (process.returncode, json.loads(shared)["passed"]) == (128 + signal.SIGTERM, False)
     assert "timeline" in paths(shared, "works")
     assert not list((home / "profiles").iterdir())
+
+
+def test_a_stop_that_a_library_wraps_in_its_own_error_still_stops():
+    session = Session(None, None, report=print, progress=print)
+    with pytest.raises(SystemExit, match="143"), session.path("counters"):
+        try:
+            session.stop(signal.SIGTERM, None)
+        except SystemExit as error:
+            raise ValueError(error) from None
+    assert not session.checks
 
 
 @pytest.mark.parametrize("output", ["absent/file.json", "."])

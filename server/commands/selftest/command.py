@@ -5,7 +5,6 @@ import json
 import os
 import platform
 import signal
-import sys
 import textwrap
 from importlib.metadata import version
 from pathlib import Path
@@ -83,13 +82,13 @@ def selftest(options: argparse.Namespace) -> bool:
     given = os.environ.get("STALLWISE_LAUNCHER") if options.launcher is None else options.launcher
     launcher = split_command(given, "launcher") if given else []
     run = RunArguments(gpu=options.gpu, timeout_s=options.timeout_s, launcher=launcher or "")  # type: ignore[call-arg]
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     # A draft is removed even if we are killed, and a launcher's remote side sees it.
     with store.draft() as draft, showing_progress("Starting") as progress:
         (draft / "store").mkdir()
         (draft / "store" / "locks").symlink_to(store.subfolder("locks"))  # to take turns with the user's captures
         report = (lambda check: None) if options.json else _print_check
         session = Session(Store(draft / "store"), run, report, progress)
+        signal.signal(signal.SIGTERM, session.stop)
         session.versions, finished = _versions(), False
         try:
             run_checks(session)

@@ -1,5 +1,6 @@
 """One run of the self-test: calls of the public tools on a store of its own, and a record of all that happened."""
 
+import sys
 import time
 import traceback
 from collections.abc import Callable, Iterator, Mapping
@@ -39,6 +40,7 @@ class Session:
     seconds: dict[str, float] = field(default_factory=dict)
     calls: list[dict[str, Any]] = field(default_factory=list)  # each with its reply or its error
     remote_names: list[str] = field(default_factory=list)  # the host, user and home behind a launcher
+    _exit_code: int | None = None  # once a signal has stopped it
     _path: str = ""
     _warnings: list[str] = field(default_factory=list)  # of the path's replies
 
@@ -72,6 +74,10 @@ class Session:
     def on_gpu(self) -> AbstractContextManager[tuple[Vendor, Host]]:
         return Workspace(self.store).on_gpu(self.run.model_copy(update={"cwd": str(self.folder)}))
 
+    def stop(self, signal_number: int, _frame: object) -> None:
+        self._exit_code = 128 + signal_number
+        sys.exit(self._exit_code)
+
     @contextmanager
     def path(self, name: str) -> Iterator[None]:
         """Whatever goes wrong inside costs only this path."""
@@ -82,6 +88,8 @@ class Session:
         except StallwiseError as error:
             self.add("failed", reason=str(error))
         except Exception as error:
+            if self._exit_code:  # pydantic wraps whatever is raised while it builds a model
+                sys.exit(self._exit_code)
             self.calls.append({"path": name, "error": traceback.format_exc()})
             self.add("failed", reason=f"Something unexpected ({type(error).__name__}: {error}). Report it as a bug.")
         finally:
