@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from stallwise.hosts.local import Host
-from stallwise.schemas.capture import CaptureRequest, Collected, Detection, Target
+from stallwise.schemas.capture import CaptureRequest, Collected, Detection, Gpu, Target
 from stallwise.schemas.profile import Profile
 from stallwise.schemas.vendors import Vendor
 
@@ -49,3 +49,8 @@ class Collector:
     profile_launch: Callable[[CaptureRequest, Target, Host, Path], Collected]
     # Builds the library for a capture into this folder, where the vendor has one.
     injection: Callable[[Host, Path], Injection] | None = None
+    # Lists the GPUs sooner than `detect` does, for work that needs no profiler.
+    list_gpus: Callable[[Host], list[Gpu]] = lambda host: []
+    # Stores the binary and the arguments of a launch, for derived counts, where the survey keeps them. It takes the
+    # survey, launches in order of preference, the program's folder and the capture's; and gives a launch and a part.
+    keep_launch: Callable[[Profile, Sequence[int], Path, Path], tuple[int, str]] | None = None

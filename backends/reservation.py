@@ -45,6 +45,8 @@ def _find_vendor(host: Host, needs_profiler: bool, command: Sequence[str]) -> tu
     """A profiler without a listed GPU still gets its chance: containers often lack the tool that lists them."""
     found: dict[Vendor, Detection] = {}
     for vendor, collector in COLLECTORS.items():
+        if not needs_profiler and (gpus := collector.list_gpus(host)):
+            return vendor, gpus
         found[vendor] = each = collector.detect(host, command)
         if each.gpus and (each.profilers or not needs_profiler):
             return vendor, each.gpus

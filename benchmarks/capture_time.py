@@ -8,10 +8,12 @@ baseline: a cold file cache cannot flatter the ratio.
 import argparse
 import os
 import re
+import shutil
 import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 import stallwise
@@ -48,11 +50,26 @@ def compare_results(reply, printed, pattern):
     print(f"  with {operators:,} operators recorded, its result is {verdict} (target: the same)")
 
 
-def transpose(folder):
+def slow_transpose(folder):
     if not (program := folder / "transpose_slow").exists():
         run(["nvcc", "-O3", "-lineinfo", "-arch=native", ROOT / "examples/transpose_slow.cu", "-o", program])
+    return [str(program)]
+
+
+def transpose(folder):
     for name in ("transpose", "transpose again"):  # on so short a program, what is done only once shows
-        beside_plain_run(name, stallwise.profile_application, [str(program)], 6.5)
+        beside_plain_run(name, stallwise.profile_application, slow_transpose(folder), 6.5)
+
+
+def no_counters(folder):
+    """The targets are for a running server, so a first call starts its worker and compiles what it needs."""
+    tool = partial(stallwise.profile_application, counters=False)
+    triton = ["python", str(APPS / "triton_columns.py")]
+    for name, argv, target in (("transpose", slow_transpose(folder), 3), ("Triton", triton, 1.5)):
+        print(f"{name} without counters: the first answer took {timed(tool, command=argv)[0]:.2f} s")
+        beside_plain_run(f"{name} without counters", tool, argv, target)
+        shutil.rmtree(Path(os.environ["STALLWISE_HOME"], "baselines"), ignore_errors=True)
+        beside_plain_run(f"{name} without counters, with a copy to time", tool, argv, target)
 
 
 def torch_block(folder):
@@ -80,7 +97,7 @@ def ncu_full(folder):
     print(f"ncu_full: {full:.1f} s for --set full, {ours:.1f} s to answer: {full / ours:.1f} times sooner (target: 6)")
 
 
-CASES = {case.__name__: case for case in (transpose, torch_block, decode, training, ncu_full)}
+CASES = {case.__name__: case for case in (transpose, no_counters, torch_block, decode, training, ncu_full)}
 
 
 def main():

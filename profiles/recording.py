@@ -9,12 +9,12 @@ from pathlib import Path
 
 from stallwise.analysis.launches.names import is_collective
 from stallwise.analysis.launches.ranks import only_ranks
-from stallwise.analysis.launches.selection import Subject, select, steady_launches, typical_launches
+from stallwise.analysis.launches.selection import Subject, after_tuning, select, steady_launches, typical_launches
 from stallwise.analysis.launches.window import in_window, launch_meant
 from stallwise.analysis.overview import is_beside_the_point
 from stallwise.analysis.roofline.position import moved_bytes
 from stallwise.backends.copy_ceiling import measure_copy
-from stallwise.backends.failures import ProgramError
+from stallwise.backends.failures import ProgramError, RunError
 from stallwise.backends.interfaces import Collector
 from stallwise.backends.tracebacks import raised_in
 from stallwise.hosts.local import Host
@@ -22,13 +22,14 @@ from stallwise.profiles.baselines import copy_baseline
 from stallwise.profiles.failed_runs import account_of
 from stallwise.profiles.merge import read_profile, read_stored
 from stallwise.profiles.store import Manifest, Store
-from stallwise.schemas.capture import TIMELINE_PART, CaptureRequest, Collected, DeepPass, Target
+from stallwise.schemas.capture import BINARIES_PART, TIMELINE_PART, CaptureRequest, Collected, DeepPass, Target
 from stallwise.schemas.errors import CaptureError, InputError, StallwiseError
 from stallwise.schemas.profile import Profile
 from stallwise.schemas.window import Window
 
 _PROBE_HEAD_START_S = 0.05  # a native reader holds the interpreter, so the probe must be running by then
 _AS_TYPICAL = 0.05  # a launch this near the typical one in time can stand for it
+_UNLIKE_TYPICAL = 0.25  # and one this far from it is likely other work
 _STOPPED_IN_SURVEY = "The capture was stopped while the program ran, so this covers only the start of the run."
 _STOPPED_AFTER_SURVEY = "The capture was stopped after the first run, so it may lack counters and samples."
 _STOPPED_LATE = "The capture was stopped near its end, so it may lack further ranks or the copy ceiling."
@@ -44,6 +45,25 @@ def _early_launch(subject: Subject) -> int:
         typical = typical[typical.index.isin(ops["launch"][ops["start_ns"] >= timeline.load_ns[0]])]
     near = (typical["duration_us"] / (subject.duration_us or 1) - 1).abs() <= _AS_TYPICAL
     return int(min([subject.launch, *typical.index[near][:1]]))
+
+
+def _most_typical_first(subject: Subject) -> list[int]:
+    """The launches that could stand for the subject's: those of its process and shape, the nearest in time first."""
+    launches = subject.launches
+    own = launches[launches["process"] == launches.at[subject.launch, "process"]]
+    tuned = after_tuning(own)
+    steady = steady_launches(subject.profile, own) if tuned is None else tuned
+    own = own[(own["grid"] == subject.grid) & (own["block"] == subject.block)]
+    misses = own.assign(
+        unsteady=~own.index.isin(steady.index),
+        cold=own.index == own.index[0],
+        distance=(own["duration_us"] - (subject.duration_us or 0)).abs(),
+    )
+    return misses.sort_values(["unsteady", "cold", "distance"]).index.tolist()
+
+
+def _gist(error: StallwiseError) -> str:
+    return account_of(error)[1] if isinstance(error, ProgramError) and raised_in(error.output) else str(error)
 
 
 def _due_s(survey: Profile, launch: int) -> float | None:
@@ -79,7 +99,6 @@ def target_in(survey: Profile, launch: int) -> Target:
 @dataclass
 class Recording:
     request: CaptureRequest
-    launch: int | None
     collector: Collector
     host: Host
     manifest: Manifest
@@ -88,6 +107,8 @@ class Recording:
     ended_early: bool = False
     _survey_cut_short: bool = field(default=False, init=False)
     _survey_overruns: int = field(default=0, init=False)
+    _derives: bool = field(default=False, init=False)
+    _no_counters: StallwiseError | None = field(default=None, init=False)  # why, unless that was asked for
 
     @property
     def summary(self) -> str:
@@ -155,6 +176,10 @@ class Recording:
     def _survey(self, store: Store, folder: Path) -> tuple[Profile, Profile]:
         """All that was surveyed, and the part of it that was asked about."""
         self._require_load()
+        if not self.request.counters and not self.collector.keep_launch:
+            raise InputError(
+                "counters=false applies only to NVIDIA GPUs, whose binaries can be evaluated. Leave it out."
+            )
         self.manifest.narrowed = False  # a timeline that is stopped holds all of the run until then
         self._checkpoint(store, folder, [TIMELINE_PART], _STOPPED_IN_SURVEY)
         collected = self.collector.survey(self.request, self.host, folder)
@@ -182,6 +207,9 @@ class Recording:
         if self.request.depth not in ("survey", "timeline"):
             self._go_deep(whole, chosen, store, folder)
             self.host.progress("Reading the capture")
+        if self._derives and (profile := self._with_derived_counts(folder, whole)):
+            self._measure_copy(profile, store)
+            return profile
         try:
             profile = read_stored(folder, self.manifest, whole)
         except StallwiseError:
@@ -189,6 +217,31 @@ class Recording:
             profile = read_stored(folder, self.manifest, whole)
         self._measure_copy(profile, store)
         return profile
+
+    def _with_derived_counts(self, folder: Path, whole: Profile) -> Profile | None:
+        """Evaluates the binary now, so that one that cannot be read is never part of a stored profile."""
+        manifest = self.manifest
+        self.host.progress("Deriving the counts from the kernel's binary")
+        try:
+            profile = read_stored(folder, manifest, whole)
+            for measurement in profile.measurements:
+                _ = measurement.code, measurement.counters
+        except StallwiseError as error:
+            manifest.target, manifest.deep, manifest.further_ranks = None, [], []
+            self._do_without_depth(self._neither(error), dispensable=True)
+            return None
+        if failed := self._no_counters:
+            why = failed.failure.cause if isinstance(failed, RunError) and failed.failure else _gist(failed)
+            note = f"No counters were read, so the counts are derived from the kernel's binary and arguments. {why}"
+            manifest.notes.insert(0, note)
+            profile.notes.insert(0, note)
+        return profile
+
+    def _neither(self, error: StallwiseError) -> StallwiseError:
+        """Why there are no derived counts, after why there are no measured ones."""
+        if not self._no_counters:
+            return error
+        return CaptureError(f"{_gist(self._no_counters)} Nor could the counts be derived. {error}")
 
     def _drop_unreadable(self, folder: Path, dispensable: bool) -> None:
         """So that the survey and the other passes still open."""
@@ -213,8 +266,7 @@ class Recording:
         """A timeline still answers a question about the whole program, but not one about counters or samples."""
         if not dispensable or self.request.depth != "full":
             raise error
-        why = account_of(error)[1] if isinstance(error, ProgramError) and raised_in(error.output) else error
-        self.manifest.notes.insert(0, f"No kernel was collected in depth, so there are only times. {why}")
+        self.manifest.notes.insert(0, f"No kernel was collected in depth, so there are only times. {_gist(error)}")
 
     def _target(self, whole: Profile, subject: Subject, given: bool = False) -> Target:
         """Of a program that ran until the deadline, an early launch: the median one would be half a deadline away.
@@ -233,7 +285,7 @@ class Recording:
 
     def _go_deep(self, whole: Profile, chosen: Profile, store: Store, folder: Path) -> None:
         manifest, ranks = self.manifest, list(dict.fromkeys(self.request.ranks or []))
-        launch = launch_meant(chosen, self.launch)
+        launch = launch_meant(chosen, self.request.launch)
         try:
             subject = select(only_ranks(chosen, ranks) if ranks else chosen, self.request.kernel_filter, launch)
         except StallwiseError as error:
@@ -246,40 +298,68 @@ class Recording:
                 "program was not run again for its counters. Name it in kernel_filter to get them."
             )
         elif subject.launch is not None:
-            target = self._target(whole, subject, given=self.launch is not None)
-            manifest.deep = self._profile_launch(target, folder, dispensable=whole.timeline is not None)
-            manifest.target = target if manifest.deep else None
-            for rank in ranks if manifest.deep else []:
+            try:
+                first = self._first_pass(whole, subject, folder)
+            except StallwiseError as error:
+                return self._do_without_depth(error, dispensable=whole.timeline is not None)
+            target = first.target
+            manifest.target, manifest.deep = target, first.parts
+            for rank in ranks:
                 if rank != (target.rank or 0):
                     self._checkpoint(store, folder, manifest.survey, _STOPPED_LATE)
                     self._profile_rank(whole, only_ranks(chosen, [rank]), rank, target.kernel, folder)
-            if manifest.deep:
-                self._checkpoint(store, folder, manifest.survey, _STOPPED_LATE)
+            self._checkpoint(store, folder, manifest.survey, _STOPPED_LATE)
 
-    def _profile_launch(self, target: Target, folder: Path, dispensable: bool) -> list[str]:
-        logs = set(folder.glob("*.log"))
+    def _first_pass(self, whole: Profile, subject: Subject, folder: Path) -> DeepPass:
+        """With counters if they can be had, and otherwise from what the survey kept."""
+        given, logs = self.request.launch is not None, set(folder.glob("*.log"))
+        if self.request.counters:
+            try:
+                return self._measured(whole, subject, folder, given)
+            except StallwiseError as error:
+                self.runs += len(set(folder.glob("*.log")) - logs)  # each run leaves one
+                if not any(folder.glob(f"{BINARIES_PART}/*")):
+                    raise
+                self._no_counters = error
         try:
-            return self._note(self.collector.profile_launch(self.request, target, self.host, folder))
+            kept = self._kept(whole, subject, folder, given)
         except StallwiseError as error:
-            self._do_without_depth(error, dispensable)
-            self.runs += len(set(folder.glob("*.log")) - logs)  # each run leaves one
-            return []
+            raise self._neither(error) from None
+        self._derives = True
+        return kept
+
+    def _measured(self, whole: Profile, subject: Subject, folder: Path, given: bool = False) -> DeepPass:
+        target = self._target(whole, subject, given)
+        collected = self.collector.profile_launch(self.request, target, self.host, folder)
+        return DeepPass(target=target, parts=self._note(collected))
+
+    def _kept(self, whole: Profile, subject: Subject, folder: Path, given: bool = False) -> DeepPass:
+        """The launch that is analysed is one whose arguments are known, so that its time is that of this very work."""
+        assert self.collector.keep_launch and subject.launch is not None
+        wanted = [subject.launch] if given else _most_typical_first(subject)
+        launch, part = self.collector.keep_launch(whole, wanted, self.host.cwd, folder)
+        target = target_in(whole, launch)
+        if abs((ratio := (target.duration_us or 1) / (subject.duration_us or 1)) - 1) > _UNLIKE_TYPICAL:
+            self.manifest.notes.append(
+                f"The arguments of the typical launch were not kept, so launch {launch} stands for it, which took "
+                f"{ratio:.2f} times as long. To get the typical one, run the program with launch={subject.launch}."
+            )
+        return DeepPass(target=target, parts=[part])
 
     def _profile_rank(self, whole: Profile, own: Profile, rank: int, kernel: str, folder: Path) -> None:
-        """Each rank takes a run of its own, because collecting one may end the whole job."""
+        """With counters each rank takes a run of its own, because collecting one may end the whole job."""
         if kernel not in set(own.launches["kernel"]):
             self.manifest.notes.append(f"Rank {rank} does not launch this kernel, so it was not collected in depth.")
             return
-        if self.host.overruns > self._survey_overruns:
+        if self.host.overruns > self._survey_overruns and not self._derives:
             self.manifest.notes.append(
                 f"Rank {rank} was not collected in depth, because an earlier rank's run had to be ended. "
                 "Ask for it alone in `ranks`."
             )
             return
         try:
-            target = self._target(whole, select(own, kernel))
-            parts = self._note(self.collector.profile_launch(self.request, target, self.host, folder))
-            self.manifest.further_ranks.append(DeepPass(target=target, parts=parts))
+            collect = self._kept if self._derives else self._measured
+            self.manifest.further_ranks.append(collect(whole, select(own, kernel), folder))
         except StallwiseError as error:
             self.manifest.notes.append(f"Rank {rank} was not collected in depth. {error}")
 

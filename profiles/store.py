@@ -15,7 +15,7 @@ import platformdirs
 from pydantic import BaseModel, Field, JsonValue, ValidationError
 
 from stallwise.hosts.disk import locked, newest_first, write_atomically
-from stallwise.schemas.capture import DeepPass, Depth, Target
+from stallwise.schemas.capture import BINARIES_PART, DeepPass, Depth, Target
 from stallwise.schemas.errors import InputError
 from stallwise.schemas.window import Window
 
@@ -145,6 +145,7 @@ class Store:
 
     def _close_draft(self, marker: Path) -> None:
         folder = self.home / "profiles" / marker.name
+        shutil.rmtree(folder / BINARIES_PART, ignore_errors=True)
         if not (folder / _MANIFEST).exists():
             _rescue(folder)
         if not (folder / _MANIFEST).exists():

@@ -12,6 +12,7 @@ from stallwise.schemas.vendors import Vendor
 Depth = Literal["survey", "timeline", "counters", "samples", "trace", "full"]
 
 TIMELINE_PART = "timeline"  # the folder of a survey that can be read however early its run was stopped
+BINARIES_PART = "binaries"  # the code and arguments that a survey kept, only for as long as its capture goes on
 
 
 class CaptureRequest(BaseModel):
@@ -22,12 +23,14 @@ class CaptureRequest(BaseModel):
     load: list[str] | None = None  # a server's client
     ready_text: str | None = None
     kernel_filter: str | None = None
+    launch: int | None = None
     ranks: list[int] | None = None
     launch_skip: int = 0
     launch_count: int | None = None
     range_name: str | None = None
     raw_metrics: list[str] | None = None
     # NVIDIA
+    counters: bool = True  # or derive the counts from the kernel's binary, in one run
     cache_control: Literal["all", "none"] | None = None
     replay_mode: Literal["kernel", "application"] | None = None
     full_set: bool | None = None  # every section of ncu's, not just the metrics that the answers use
@@ -43,6 +46,11 @@ class CaptureRequest(BaseModel):
     buffer_size_bytes: int | None = None
     iteration_range: str | None = None
     consecutive_kernels: int | None = None
+
+    @property
+    def may_derive(self) -> bool:
+        """Counts that are derived from the binary would answer. Samples are never made up."""
+        return self.depth in ("counters", "full")
 
 
 class Target(BaseModel):

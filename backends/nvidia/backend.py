@@ -3,7 +3,8 @@
 from stallwise.backends.interfaces import Collector, Reader
 from stallwise.backends.nvidia import files, nsys
 from stallwise.backends.nvidia.capture.collect import profile_launch, survey
-from stallwise.backends.nvidia.capture.detect import detect
+from stallwise.backends.nvidia.capture.detect import detect, list_gpus
+from stallwise.backends.nvidia.capture.launch_file import keep_launch
 from stallwise.backends.nvidia.cupti import records
 from stallwise.backends.nvidia.cupti.collect import injection
 from stallwise.backends.nvidia.cupti.files import FACTS_SUFFIX
@@ -21,4 +22,6 @@ NCU = Collector(
     survey=survey,
     profile_launch=profile_launch,
     injection=injection,
+    list_gpus=list_gpus,
+    keep_launch=keep_launch,
 )

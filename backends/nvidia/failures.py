@@ -80,7 +80,7 @@ NOT_UNDER_WSL = Failure(
 )
 # Another ncu mends these, so their errors quote the versions.
 WRONG_NCU = (DRIVER_MISMATCH, OLD_NCU, SET_UP_FAILED, OTHER_GENERATION, NOT_UNDER_WSL)
-_DENIED = Failure(
+DENIED = Failure(
     r"ERR_NVGPUCTRPERM",
     "This user may not read the GPU's performance counters, and trying again will not help.",
     "An administrator must set NVreg_RestrictProfilingToAdminUsers=0 on the host, or start the container with "
@@ -113,18 +113,18 @@ _UNSUPPORTED = Failure(
     in_any_line=True,
 )
 # After these ncu profiles nothing, and lets the program run on.
-REFUSALS = (_DENIED, _BUSY, _LOCKED, _UNSUPPORTED, DRIVER_MISMATCH)
+REFUSALS = (DENIED, _BUSY, _LOCKED, _UNSUPPORTED, DRIVER_MISMATCH)
 _IN_WINDOWS = (
     "In Windows, allow all users access to the GPU performance counters (NVIDIA Control Panel, Developer), then run "
     "`wsl --shutdown`. The driver is Windows', so no setting in Linux does that."
 )
 _UNDER_WSL = {
-    _DENIED: _IN_WINDOWS,
+    DENIED: _IN_WINDOWS,
     _BUSY_OR_DENIED: _IN_WINDOWS,
     SET_UP_FAILED: f"{_IN_WINDOWS} If that is done, set STALLWISE_NCU to an ncu that matches the driver.",
 }
 _FAILURES = (
-    _DENIED,
+    DENIED,
     _BUSY_OR_DENIED,
     _BUSY,
     _LOCKED,

@@ -47,4 +47,6 @@ def message_with_flags(text: str, names: Collection[str], given: Mapping[str, An
         is_ours = found["marked"] or _REMEDY.search(clause) or (name in given and not colon)
         return flag_of(name) if name in names and is_ours else found[0]
 
+    if "counters" in names:  # the one argument that is true unless it is switched off
+        text = text.replace("counters=false", flag_of("no_counters"))
     return re.sub(f"{kept}|{_NAME}", flag, text)

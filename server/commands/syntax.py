@@ -101,7 +101,8 @@ class Syntax:
     def _with_flag(self, argument: str, value: Any) -> list[str]:
         flag = flag_of(argument)
         if isinstance(value, bool):
-            return [flag] if value else []
+            negated = [flag_of(f"no_{argument}")] if self.fields[argument].default is True else []
+            return [flag] if value else negated
         if isinstance(value, list) and not is_list(self.fields[argument]):
             value = shlex.join(value)
         text = value if isinstance(value, str) else json.dumps(value)

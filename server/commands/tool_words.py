@@ -51,7 +51,7 @@ def add_flags(parser: Parser, syntax: Syntax) -> None:
         )
         options: dict[str, Any] = {"metavar": name.upper().rpartition("_")[2]}
         if type_of(field) is bool:
-            options = {"action": "store_true"}
+            options = {"action": argparse.BooleanOptionalAction if field.default is True else "store_true"}
         elif _is_map(field):
             options = {"type": _pairs, "action": "extend", "nargs": "+", "metavar": "NAME=VALUE"}
         elif is_list(field):

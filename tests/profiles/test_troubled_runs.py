@@ -159,7 +159,7 @@ def test_a_part_that_cannot_be_read_leaves_the_rest(machine_with, also_good):
         return Collected(parts=["junk", *good])
 
     request, store = CaptureRequest(command=command(launch()), depth="full"), Store.from_environment()
-    kept, _ = Recording(request, None, replace(NCU, profile_launch=collect), Host(), Manifest()).record(store)
+    kept, _ = Recording(request, replace(NCU, profile_launch=collect), Host(), Manifest()).record(store)
     reply = stallwise.profile_application(profile=kept)
     assert (reply.metrics.latency_us, bool(reply.metrics.occupancy_pct)) == (100, also_good)
     assert any("junk" in warning for warning in reply.warnings)

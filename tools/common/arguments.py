@@ -111,7 +111,7 @@ class SourceArguments(RunArguments, _Source):
     """A program to run or a profile to open, and the launch to look at."""
 
     unlisted = RunArguments.unlisted | {"function", "inputs", "python", "load", "ready_text"}
-    unlisted |= {"ranks", "launch_skip", "launch_count", "range_name"}
+    unlisted |= {"ranks", "launch_skip", "launch_count", "range_name", "counters"}
 
     load: Annotated[str | list[str] | None, TAKES_PATH] = Field(
         None, description="If command is a server: the client command that sends it requests."
@@ -123,6 +123,7 @@ class SourceArguments(RunArguments, _Source):
         None, ge=1, le=MAX_LAUNCH_COUNT, description="Kernel launches to cover. Default: all."
     )
     range_name: str | None = Field(None, description="Cover only this NVTX or ROCTx range.")
+    counters: bool = Field(True, description="NVIDIA: without them, one run derives counts from the binary.")
 
     @property
     def names_kernel(self) -> bool:

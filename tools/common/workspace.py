@@ -40,6 +40,7 @@ _RERUN_ARGUMENTS = {
     "launch_skip",
     "launch_count",
     "range_name",
+    "counters",
 }
 
 
@@ -88,14 +89,12 @@ class Workspace:
         if arguments.load is not None:
             options["load"] = split_command(arguments.load, "load")
         request = CaptureRequest(command=command, depth=depth, **options)
-        with self.on_gpu(arguments, command, needs_profiler=True) as (vendor, host):
+        with self.on_gpu(arguments, command, needs_profiler=request.counters) as (vendor, host):
             rerun = arguments.model_dump(include=_RERUN_ARGUMENTS, exclude_defaults=True)
             if arguments.cwd or not arguments.launcher:  # otherwise the launcher chose it
                 rerun["cwd"] = str(host.cwd)
             manifest = Manifest(arguments=rerun, depth=depth)
-            recording = Recording(
-                request, arguments.launch, collector_for(vendor, request), host, manifest, about_program
-            )
+            recording = Recording(request, collector_for(vendor, request), host, manifest, about_program)
             profile_id, profile = recording.record(self.store)
         folder = self.store.folder(profile_id)
         self.cache.get(folder, stored_version(folder), lambda: profile)

@@ -6,27 +6,35 @@ from itertools import count
 from pathlib import Path
 
 from stallwise.backends.failures import RunError
-from stallwise.backends.nvidia.capture.detect import timeline_problem
+from stallwise.backends.nvidia.capture.detect import counters_restricted, timeline_problem
 from stallwise.backends.nvidia.capture.launch_filter import LaunchFilter, filter_for
 from stallwise.backends.nvidia.capture.metric_set import MetricSet, metric_set_for
 from stallwise.backends.nvidia.capture.ncu import Ncu, NothingProfiled
 from stallwise.backends.nvidia.cupti.collect import TimelineUnavailable, record_timeline
-from stallwise.backends.nvidia.failures import GRAPH_REMEDY, UNKNOWN_METRIC, UNKNOWN_SECTION
+from stallwise.backends.nvidia.failures import DENIED, GRAPH_REMEDY, UNKNOWN_METRIC, UNKNOWN_SECTION
 from stallwise.backends.nvidia.launches import DURATION
 from stallwise.backends.nvidia.report.container import outline
 from stallwise.backends.nvidia.report.ranks import process_ranks
 from stallwise.hosts.local import Host
-from stallwise.schemas.capture import TIMELINE_PART, CaptureRequest, Collected, Target
+from stallwise.schemas.capture import BINARIES_PART, TIMELINE_PART, CaptureRequest, Collected, Target
 from stallwise.schemas.collectives import COLLECTIVE
 from stallwise.schemas.errors import CaptureError, InputError, StallwiseError
 
 SURVEY_LAUNCHES = 4000  # in ncu's survey, where each takes about 8 ms
 # Under ncu launches run one at a time, so a collective would wait for its peers for ever.
 _NOT_COLLECTIVES = f"regex:^(?!{COLLECTIVE})"
+_NCU_OPTIONS = ("raw_metrics", "full_set", "cache_control", "replay_mode")
 _METRIC_NAME = re.compile(r"[A-Za-z][\w.:]*")
 
 
 def _check(request: CaptureRequest, host: Host) -> None:
+    if not request.counters and (given := [name for name in _NCU_OPTIONS if getattr(request, name)]):
+        raise InputError(f"With counters=false ncu is not run, so {' and '.join(given)} cannot apply. Leave one out.")
+    if not request.counters and request.depth == "samples":
+        raise InputError(
+            "Stall samples need the GPU's counters, and are never derived. Leave counters=false out, or call "
+            "analyze_instruction_hotspots, which models each line's cost without them."
+        )
     if request.replay_mode == "application" and host.tasks > 1:
         raise InputError("replay_mode='application' would restart one rank without its peers. Leave it out.")
     if request.replay_mode == "application" and request.load:
@@ -48,8 +56,9 @@ def survey(request: CaptureRequest, host: Host, folder: Path) -> Collected:
             return record_timeline(request, host, folder)
         except TimelineUnavailable as error:
             reason = str(error)
-            shutil.rmtree(folder / TIMELINE_PART, ignore_errors=True)
-    if request.timeline_only:
+            for part in (TIMELINE_PART, BINARIES_PART):
+                shutil.rmtree(folder / part, ignore_errors=True)
+    if request.timeline_only or not request.counters:
         raise CaptureError(reason)
     try:
         ncu = Ncu(request, host, folder)
@@ -167,6 +176,9 @@ def _not_seen(ncu: Ncu) -> CaptureError:
 
 
 def profile_launch(request: CaptureRequest, target: Target, host: Host, folder: Path) -> Collected:
+    # An ncu that the user has named may be a wrapper that gains the right.
+    if (folder / BINARIES_PART).is_dir() and "STALLWISE_NCU" not in host.env and counters_restricted(host):
+        raise RunError(f"{DENIED.cause} {DENIED.remedy}", DENIED)
     ncu, launch_filter = Ncu(request, host, folder, target), filter_for(target, folder, host.tasks)
     settings = {"cache_control": request.cache_control or "all", "replay_mode": request.replay_mode or "kernel"}
     collected = Collected(runs=0, settings={"clock_control": "none", **settings})

@@ -63,7 +63,11 @@ def _gpus(host: Host) -> tuple[list[Gpu], list[Problem]]:
     return [], [Problem(problem=f"nvidia-smi lists no GPU: {said}", remedy="Check the driver and the container.")]
 
 
-def _counters_restricted(host: Host) -> bool:
+def list_gpus(host: Host) -> list[Gpu]:
+    return _gpus(host)[0]
+
+
+def counters_restricted(host: Host) -> bool:
     if "RmProfilingAdminOnly: 1" not in host.ask(["cat", "/proc/driver/nvidia/params"]).output:
         return False
     effective = re.search(r"CapEff:\s*([0-9a-f]+)", host.ask(["cat", "/proc/self/status"]).output)
@@ -90,7 +94,7 @@ def _detect_ncu(host: Host) -> Detection:
         problems.append(Problem(problem=f"{ncu} does not answer as Nsight Compute.", remedy=INSTALL_NCU))
         return Detection(gpus=gpus, problems=problems)
     collects = ["kernel_times", "counters", "pc_sampling", "source_lines"] if gpus else []
-    if gpus and _counters_restricted(host):
+    if gpus and counters_restricted(host):
         collects = []
         problems.append(
             Problem(
@@ -105,7 +109,7 @@ def _detect_ncu(host: Host) -> Detection:
 def detect(host: Host) -> Detection:
     found = _detect_ncu(host)
     if not (problem := timeline_problem(host)):
-        collects = ["timeline", "kernel_times"] if found.gpus else []
+        collects = ["timeline", "kernel_times", "derived_counts", "source_lines"] if found.gpus else []
         found.profilers.append(Profiler(name="CUPTI", vendor="nvidia", path="libcupti.so", collects=collects))
     elif found.gpus:
         found.problems.append(problem)

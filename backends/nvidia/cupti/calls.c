@@ -18,6 +18,9 @@ typedef enum {
     OTHER,
     QUERY,
     MANAGED,
+    MODULE_LOAD,
+    ADD_KERNEL_NODE, /* these two only while arguments are kept */
+    GRAPH_CHANGE,
     INSTANTIATE,
     INSTANTIATE_WITH_PARAMETERS,
     CAPTURE_START,
@@ -34,6 +37,7 @@ typedef enum {
 static const struct {
     const char *part;
     Role role;
+    Passing passing;
 } ROLES[] = {{"GraphLaunch", GRAPH_LAUNCH},
              {"BeginCapture", CAPTURE_START},
              {"BeginRecapture", CAPTURE_START},
@@ -41,13 +45,18 @@ static const struct {
              {"GraphInstantiateWithFlags", INSTANTIATE},
              {"cudaGraphInstantiate_v12", INSTANTIATE},
              {"GraphInstantiateWithParams", INSTANTIATE_WITH_PARAMETERS},
+             {"GraphAddKernelNode", ADD_KERNEL_NODE, IN_NODE},
+             {"KernelNodeSetParams", GRAPH_CHANGE},
+             {"GraphNodeSetParams", GRAPH_CHANGE},
+             {"GraphExecNodeSetParams", GRAPH_CHANGE},
+             {"GraphExecUpdate", GRAPH_CHANGE},
              {"Graph", IGNORED},
              {"HostFunc", IGNORED},
              {"Pool", IGNORED},
              {"MultiDevice", WORK},
-             {"LaunchKernelEx", LAUNCH_WITH_CONFIG},
-             {"LaunchKernel", LAUNCH},
-             {"LaunchCooperativeKernel", LAUNCH},
+             {"LaunchKernelEx", LAUNCH_WITH_CONFIG, IN_CONFIG},
+             {"LaunchKernel", LAUNCH, IN_CALL},
+             {"LaunchCooperativeKernel", LAUNCH, IN_CALL_WITHOUT_EXTRA},
              {"Memcpy", WORK},
              {"Memset", WORK},
              {"Synchronize", OTHER},
@@ -55,7 +64,7 @@ static const struct {
              {"StreamQuery", QUERY},
              {"ProfilerStart", WINDOW_START},
              {"ProfilerStop", WINDOW_END},
-             {"ModuleLoad", OTHER},
+             {"ModuleLoad", MODULE_LOAD},
              {"LibraryLoad", OTHER},
              {"Get", IGNORED},
              {"llocManaged", MANAGED},
@@ -74,18 +83,20 @@ _Atomic int64_t detail_start;
 static void *subscriber;
 static struct {
     Role role;
+    Passing passing;
     const char *name;
     _Atomic uint32_t name_id;
 } functions[RUNTIME + 1][MAX_CALLBACK_ID];
 static pthread_mutex_t schedule_lock = PTHREAD_MUTEX_INITIALIZER; /* also for `due`, `captures` and `windows` */
 static Event due = {.type = DUE};
-static unsigned captures, windows;
+static _Atomic unsigned captures;
+static unsigned windows;
 static sem_t detail_began;
 static _Atomic int64_t last_call, submissions, recording_ns, calls_recorded;
 static __thread struct {
     int depth;
     bool gives_work, may_be_polling;
-    uint32_t work; /* the correlation of the call that is running, if it gives the GPU work */
+    uint32_t work; /* the correlation of the call that is running, if it gives the GPU or a graph work */
     Event call;
 } own;
 
@@ -168,6 +179,7 @@ static void enter(int domain, uint32_t id, const void *data) {
     if (own.may_be_polling) end_polling(), own.may_be_polling = false;
     own.gives_work |= is_work;
     own.work = is_work ? correlation : 0;
+    loaded_in_call = 0;
     count_call(is_work);
     if (is_work)
         schedule(names_kernel ? parameters[role == LAUNCH_WITH_CONFIG] : (uintptr_t)function, role, correlation);
@@ -216,17 +228,33 @@ static void leave_query(int domain, const char *name, const void *data) {
                  .correlation = FIELD(uint32_t, data, AT_CALL_CORRELATION), .detail = {stack, true, module}});
 }
 
+/* Only the driver's calls have a kernel's handle, and its arguments in one form. */
+static void keep_from_driver(uint32_t id, const void *data) {
+    void *const *parameters = FIELD(void *const *, data, AT_PARAMETERS);
+    const int *result = FIELD(const int *, data, AT_RESULT);
+    if (!parameters || !result || *result) return;
+    if (functions[DRIVER][id].role == MODULE_LOAD) note_module_handle(parameters);
+    if (functions[DRIVER][id].passing && own.work)
+        keep_arguments(functions[DRIVER][id].passing, parameters, own.work, captures);
+}
+
 /* A runtime call makes driver calls. The outermost is the program's. */
 static void on_call(void *unused, int domain, uint32_t id, const void *data) {
     (void)unused;
     if (domain == STATE && id == FATAL_ERROR)
         on_fatal_error(FIELD(int, data, AT_ERROR), FIELD(const char *, data, AT_MESSAGE));
-    if (domain == RESOURCE && !stopped) on_graph_node(id, data, own.work);
+    if (domain == RESOURCE && !stopped) on_graph_node(id, data, own.work), on_module(id, data);
     if ((domain != DRIVER && domain != RUNTIME) || id >= MAX_CALLBACK_ID) return;
     bool entering = !FIELD(int, data, AT_SITE);
     Role role = functions[domain][id].role;
     if (dying && entering && !own.depth) pause_for(PARKED_NS);
-    if (role == QUERY) { /* allocators and watchdogs query all the time, so this does as little as it can */
+    if (domain == DRIVER && !entering && keeping && !stopped) keep_from_driver(id, data);
+    if (role == ADD_KERNEL_NODE) { /* this and the next are no part of the timeline */
+        own.work = entering ? FIELD(uint32_t, data, AT_CALL_CORRELATION) : 0;
+        loaded_in_call = 0;
+    } else if (role == GRAPH_CHANGE) {
+        if (!stopped) note_graph_change(FIELD(uint32_t, data, AT_CALL_CORRELATION));
+    } else if (role == QUERY) { /* allocators and watchdogs query all the time, so this does as little as it can */
         if (!entering) leave_query(domain, functions[domain][id].name, data);
     } else if (entering) {
         if (!own.depth++ && !stopped) enter(domain, id, data);
@@ -255,8 +283,11 @@ void enable_calls(void) {
             if (cupti.GetCallbackName(domain, id, &name) || !name) continue;
             size_t i = 0;
             while (i < COUNT(ROLES) && !strstr(name, ROLES[i].part)) i++;
-            if (i == COUNT(ROLES) || ROLES[i].role == IGNORED || !(functions[domain][id].name = kept(name))) continue;
-            functions[domain][id].role = ROLES[i].role;
+            Role role = i < COUNT(ROLES) ? ROLES[i].role : IGNORED;
+            if ((role == ADD_KERNEL_NODE || role == GRAPH_CHANGE) && (!keeping || domain != DRIVER)) continue;
+            if (role == IGNORED || !(functions[domain][id].name = kept(name))) continue;
+            functions[domain][id].role = role;
+            functions[domain][id].passing = ROLES[i].passing;
             enable_callback(domain, id);
         }
     }

@@ -17,7 +17,7 @@ from stallwise.backends.nvidia.cupti.files import FACTS_SUFFIX, ProcessFiles, pr
 from stallwise.backends.nvidia.failures import ABORT_LINES, CUPTI_TAKEN
 from stallwise.hosts.local import PEER_GRACE_S, Host, at_fault
 from stallwise.hosts.standalone.supervise import Finished, Sign
-from stallwise.schemas.capture import TIMELINE_PART, CaptureRequest, Collected, Problem
+from stallwise.schemas.capture import BINARIES_PART, TIMELINE_PART, CaptureRequest, Collected, Problem
 from stallwise.schemas.errors import CaptureError, InputError
 
 MAX_BYTES = 512 << 20  # for each process: about 8 million launches
@@ -152,6 +152,17 @@ def _may_mark_a_window(command: list[str], cwd: Path) -> bool:
     return False
 
 
+def _for_keeping_binaries(request: CaptureRequest, binaries: Path) -> dict[str, str]:
+    """Also where ncu seems usable, since its refusal may show only after this run."""
+    if not request.may_derive:
+        return {}
+    binaries.mkdir(exist_ok=True)
+    launch, first = request.launch or 0, request.launch_skip
+    focus = launch if launch >= first else first + launch  # a number before the window counts from its start
+    focused = request.launch is not None or first
+    return {"STALLWISE_TIMELINE_BINARIES": str(binaries), "STALLWISE_TIMELINE_FOCUS": str(focus + 1 if focused else 0)}
+
+
 def _outcome(
     request: CaptureRequest, host: Host, ended: dict[int, Finished], processes: list[ProcessFiles]
 ) -> Collected:
@@ -193,6 +204,7 @@ def record_timeline(request: CaptureRequest, host: Host, folder: Path) -> Collec
     env = {
         **FAULT_STACKS,
         **settings,
+        **_for_keeping_binaries(request, folder / BINARIES_PART),
         "CUDA_INJECTION64_PATH": library,
         "NVTX_INJECTION64_PATH": library,
         folder_variable: str(recording),

@@ -66,9 +66,11 @@ uint32_t text_id(const char *text, bool *is_new); /* from 1 */
 const char *kept(const char *text);               /* a copy that is never freed, or NULL */
 void out_of_memory(void);
 uint64_t setting(const char *variable); /* at start-up only: getenv races with the program's setenv */
+bool write_whole(int file, const char *data, size_t size);
 bool write_out(void); /* false once nothing more can be written */
 void forget_output(void);
 extern uint64_t events_written;
+extern char process_name[]; /* that of its files, without the ending */
 
 /* activity.c */
 typedef struct {
@@ -149,6 +151,22 @@ extern _Atomic bool following_graphs;
 void follow_graphs(void);
 void on_graph_node(uint32_t event, const void *resource, uint32_t running_call);
 uint32_t captured_call(uint64_t node); /* its correlation, or 0 */
+
+/* binaries.c */
+extern _Atomic bool keeping;
+extern _Atomic uint32_t modules_loaded;
+extern __thread uint64_t loaded_in_call; /* the module that this thread's running call loaded last, or 0 */
+void want_binaries(void);
+void on_module(uint32_t event, const void *resource);
+void keep_note(const char *kind, const uint64_t *numbers, size_t count, const void *bytes, size_t size);
+void write_binaries(void); /* on the writer's thread */
+
+/* arguments.c. `parameters` are those of a call to the driver. */
+typedef enum { NO_ARGUMENTS, IN_CALL, IN_CALL_WITHOUT_EXTRA, IN_CONFIG, IN_NODE } Passing;
+bool want_arguments(void); /* false if the driver cannot tell them */
+void keep_arguments(Passing passing, void *const *parameters, uint32_t correlation, bool captured);
+void note_module_handle(void *const *parameters);
+void note_graph_change(uint32_t correlation);
 
 /* ranges.c */
 extern _Atomic int open_ranges;

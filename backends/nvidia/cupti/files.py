@@ -117,3 +117,14 @@ def processes_in(folder: Path) -> list[ProcessFiles]:
     found = (path for suffix in (FACTS_SUFFIX, EVENTS_SUFFIX) for path in folder.glob(f"*{suffix}"))
     shown = {path.with_suffix(FACTS_SUFFIX) for path in found if not path.name.startswith("._")}  # as macOS adds
     return [read_facts(path) for path in sorted(shown)]
+
+
+def numbered(processes: list[ProcessFiles]) -> dict[int, ProcessFiles]:
+    """By their ids in a timeline. One whose own id is taken, by a process on another node, gets the next free one."""
+    by_id: dict[int, ProcessFiles] = {}
+    for process in processes:
+        process_id = int(process.last("process") or 0)
+        while process_id in by_id:
+            process_id += 1
+        by_id[process_id] = process
+    return by_id

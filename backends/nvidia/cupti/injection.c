@@ -38,6 +38,7 @@ static void write_everything(void) {
     write_out();
     fact("[\"ended\",%llu]", (unsigned long long)events_written);
     write_out();
+    write_binaries();
 }
 
 static void *write_regularly(void *unused) {
@@ -49,6 +50,7 @@ static void *write_regularly(void *unused) {
         if (before_exec) write_everything(), before_exec = false;
         if (!ending) flush_activity(false);
         full = !write_out();
+        if (!ending) write_binaries();
         at_limit = launch_limit && kernels_recorded >= launch_limit && !ending;
         if (load_over && !access(load_over, F_OK)) break;
     }
@@ -245,6 +247,7 @@ EXPORTED int InitializeInjection(void) {
     find_python();
     want_operators();
     attach_to_torch();
+    want_binaries();
     enable_calls();
     write_out();
     if (start_thread(sample_regularly) && start_thread(save_when_terminated) && start_thread(write_regularly)) {

@@ -27,6 +27,7 @@ static Table texts;
 static int events_file = -1, facts_file = -1;
 static uint64_t written, byte_limit;
 uint64_t events_written;
+char process_name[NAME_MAX];
 static bool closed;
 static _Atomic bool exhausted;
 
@@ -133,7 +134,9 @@ static bool open_files(void) {
     char path[PATH_MAX + sizeof EVENTS_SUFFIX];
     if (!folder || snprintf(path, PATH_MAX, "%s/%d-XXXXXX" FACTS_SUFFIX, folder, getpid()) >= PATH_MAX) return false;
     if ((facts_file = mkostemps(path, strlen(FACTS_SUFFIX), O_CLOEXEC)) < 0) return false;
-    strcpy(path + strlen(path) - strlen(FACTS_SUFFIX), EVENTS_SUFFIX);
+    path[strlen(path) - strlen(FACTS_SUFFIX)] = 0;
+    strcpy(process_name, strrchr(path, '/') + 1);
+    strcat(path, EVENTS_SUFFIX);
     events_file = open(path, O_WRONLY | O_CREAT | O_CLOEXEC, 0666);
     dprintf(facts_file, "[\"format\",%d]\n[\"process\",%d]\n[\"run\",%llu]\n", FORMAT, getpid(),
             (unsigned long long)setting("STALLWISE_TIMELINE_RUN"));
@@ -143,14 +146,18 @@ static bool open_files(void) {
     return events_file >= 0;
 }
 
-static bool write_all(int file, Buffer buffer) {
-    for (size_t done = 0; done < buffer.used;) {
-        ssize_t size = write(file, buffer.data + done, buffer.used - done);
-        if (size < 0 && errno != EINTR) return false;
-        done += MAX(size, 0);
+bool write_whole(int file, const char *data, size_t size) {
+    for (size_t done = 0; done < size;) {
+        ssize_t more = write(file, data + done, size - done);
+        if (more < 0 && errno != EINTR) return false;
+        done += MAX(more, 0);
     }
-    written += buffer.used;
     return true;
+}
+
+static bool write_all(int file, Buffer buffer) {
+    written += buffer.used;
+    return write_whole(file, buffer.data, buffer.used);
 }
 
 bool write_out(void) {

@@ -14,6 +14,7 @@ from stallwise.backends.nvidia.cupti.files import (
     RECORD_AGAIN,
     ProcessFiles,
     Type,
+    numbered,
     processes_in,
     read_facts,
 )
@@ -103,14 +104,12 @@ def _notes(processes: list[ProcessTables], losses: list[Losses]) -> list[str]:
 
 
 def _profile(path: Path, found: list[ProcessFiles]) -> Profile:
-    stacks, processes, ids = Stacks(), [], set()
-    for files in found:
-        process_id = int(files.last("process") or 0)
-        while process_id in ids:  # on another node
-            process_id += 1
-        ids.add(process_id)
-        if files.last("launched"):
-            processes.append(ProcessTables(files, process_id, stacks))
+    stacks = Stacks()
+    processes = [
+        ProcessTables(files, process_id, stacks)
+        for process_id, files in numbered(found).items()
+        if files.last("launched")
+    ]
     working = [process for process in processes if len(process.gpu_ops)]
     cut = [files.path for files in found if _lost_its_facts(files)]
     if cut and not working:

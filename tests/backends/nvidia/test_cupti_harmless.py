@@ -145,10 +145,12 @@ def test_a_launch_under_way_as_the_recording_ends_leaves_no_sampler_running(reco
 BUSY = """
     cuda.fake_push(b"early")
     cuda.fake_init()
+    cuda.fake_load(0, b"a cubin", 7, 0); cuda.fake_function(0, 0, b"late", bytes([8, 1, 4]))
     def deep(depth, name): deep(depth - 1, name) if depth else launch(name)
     def request(name):
         cuda.fake_push(b'a "step"\\n' * 80)
         exec(compile("deep(300, name)", "größe" * 300, "exec"), {"deep": deep, "name": name})
+        for how in range(3): cuda.fake_run(0, bytes(4) + b"\\1" + bytes(11), 16, how)
         for i in range(4): cuda.fake_query(1, i == 3)
         cuda.fake_copy(1, 1, 3, 64); cuda.fake_synchronize(); cuda.fake_range_in(b"mine", b"x"); cuda.fake_pop()
     names = [b"_Z6kernel%dv" % (i % 10) + b"." * i for i in range(150)]
@@ -184,7 +186,7 @@ def test_sanitizers_find_nothing_in_a_busy_program(sanitized, monkeypatch, runti
         (pytest.fail if required else pytest.skip)(f"lib{runtime} does not run here")
     options = (*build._OPTIONS, f"-fsanitize={SANITIZERS[runtime]}", "-fno-sanitize-recover=all", "-Wall", "-Werror")
     monkeypatch.setattr(build, "_OPTIONS", options)
-    profile = sanitized.record(BUSY, python=python, prefix=prefix)
+    profile = sanitized.record(BUSY, python=python, prefix=prefix, depth="full")
     assert sanitized.output == ""
     assert (profile.launches["kernel"] != "late").sum() == 150
     assert len(profile.timeline.host_spans)

@@ -4,6 +4,7 @@ import functools
 import json
 import os
 import socket
+import struct
 import sys
 import time
 
@@ -12,6 +13,17 @@ TRANSPOSE = "transpose(const float *, float *, int)"
 
 def launch(kernel=TRANSPOSE, us=100, blocks=4096, threads=256, times=1):
     return {"kernel": kernel, "us": us, "blocks": blocks, "threads": threads, "times": times}
+
+
+def transpose_of(cubin, us, times, side=8192):
+    """A launch whose binary and arguments the recorder keeps. The cubin is that of one of the zoo's transposes."""
+    source, target = 1 << 40, 1 << 41
+    return launch(us=us, blocks=(side // 32) ** 2, times=times) | {
+        "shape": [side // 32, side // 32, 1, 32, 8, 1],
+        "cubin": str(cubin),
+        "arguments": struct.pack("<QQi", source, target, side).hex(),
+        "allocations": [[source, 4 * side**2], [target, 4 * side**2]],
+    }
 
 
 def command(*steps):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import struct
 import time
 from itertools import count
@@ -52,8 +53,16 @@ class Recorder:
         stream = step.get("stream", 7)
         start = max(now + CALL_NS, self.busy_until.get(stream, 0))
         self.busy_until[stream] = start + step["us"] * 1000
-        shape = (step["blocks"], 1, 1, step["threads"], 1, 1)
+        shape = step.get("shape") or (step["blocks"], 1, 1, step["threads"], 1, 1)
+        if "arguments" in step and (binaries := os.environ.get("STALLWISE_TIMELINE_BINARIES")):
+            self.keep(binaries, step, correlation)
         self.event(KERNEL, start, self.busy_until[stream], correlation, symbol, stream, shape)
+
+    def keep(self, binaries, step, correlation):
+        shutil.copyfile(step["cubin"], f"{binaries}/1.cubin")
+        allocations = "".join(f" {number:x}" for pair in step["allocations"] for number in pair)
+        with open(f"{binaries}/{self.pid}.notes", "a") as notes:
+            print(f"loaded 1 1:\nlaunch {correlation:x} 1 1 0{allocations}:{step['arguments']}", file=notes)
 
     def call(self, name):
         now = time.time_ns()

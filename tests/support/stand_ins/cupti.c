@@ -9,16 +9,19 @@
 
 #define PUT(type, record, offset, value) (*(type *)((char *)(record) + (offset)) = (value))
 enum { RECORD_BYTES = 152, DRIVER = 1, RUNTIME = 2, RESOURCE = 3, STATE = 6, NOT_READY = 600 };
-enum { LAUNCH = 1, COPY, SYNCHRONIZE, QUERY, GRAPH_LAUNCH = 11, NAME_COUNT = 12 };
+enum { LAUNCH = 1, COPY, SYNCHRONIZE, QUERY, GRAPH_LAUNCH = 11, LOAD, LAUNCH_EX, ADD_NODE, UPDATE, NAME_COUNT };
+enum { MODULE_LOADED = 6, MODULE_UNLOADING = 7, INVALID_VALUE = 1, INVALID_HANDLE = 400 };
 enum { NODE_CREATED = 13, NODE_CLONED = 20, MAX_NODES = 64, CLONES = 1 << 20 };
 static const char *NAMES[][NAME_COUNT] = {
     [DRIVER] = {0, "cuLaunchKernel", "cuMemcpyHtoD_v2", "cuCtxSynchronize", "cuEventQuery", "cuProfilerStart",
                 "cuProfilerStop", "cuStreamBeginCapture_v2", "cuStreamEndCapture", "cuMemAllocManaged",
-                "cuGraphInstantiateWithFlags", "cuGraphLaunch"},
+                "cuGraphInstantiateWithFlags", "cuGraphLaunch", "cuModuleLoadData", "cuLaunchKernelEx",
+                "cuGraphAddKernelNode_v2", "cuGraphExecUpdate_v2"},
     [RUNTIME] = {0, "cudaLaunchKernel_v7000", "cudaMemcpy_v3020", "cudaDeviceSynchronize_v3020", "cudaEventQuery_v3020",
                  "cudaProfilerStart_v4000", "cudaProfilerStop_v4000", "cudaStreamBeginCapture_v10000",
                  "cudaStreamEndCapture_v10000", "cudaMallocManaged_v6000", "cudaGraphInstantiateWithFlags_v11040",
-                 "cudaGraphLaunch_v10000"}};
+                 "cudaGraphLaunch_v10000", "cudaLibraryLoadData_v12060", "cudaLaunchKernelExC_v11060",
+                 "cudaGraphAddKernelNode_v10000", "cudaGraphExecUpdate_v10020"}};
 
 static void (*_Atomic callback)(void *, int, uint32_t, void *);
 static void (*request)(uint8_t **, size_t *, size_t *), (*complete)(void *, uint32_t, uint8_t *, size_t, size_t);
@@ -109,11 +112,21 @@ static void run(uint8_t *record, int at_correlation, uint32_t id) {
     pthread_mutex_unlock(&lock);
 }
 
-static void call_for(int result, uint32_t id, const void *argument, uint8_t *record, int at_correlation) {
-    const void *parameters[] = {argument, argument, argument};
+typedef struct {
+    uint64_t id, size; /* up to `cubin`, as CUpti_ModuleResourceData */
+    const char *cubin;
+    int loaded;
+} Module;
+
+static void load(Module *module) {
+    if (module && !module->loaded++) tell(RESOURCE, MODULE_LOADED, (void *[]){0, 0, module});
+}
+
+static void call_with(int result, uint32_t id, void *parameters, Module *module, uint8_t *record, int at_correlation) {
     uint64_t data[9] = {[2] = (uintptr_t)parameters, [3] = (uintptr_t)&result, [8] = ++correlation};
     for (int domain = RUNTIME; domain >= DRIVER; domain--) tell(domain, id, data);
-    if (record && capturing) {
+    load(module);
+    if (record && (capturing || id == ADD_NODE)) {
         memcpy(nodes[node_count], record, RECORD_BYTES);
         tell_of_node(NODE_CREATED, ++node_count, 0);
     } else if (record && enabled && !result) {
@@ -122,6 +135,10 @@ static void call_for(int result, uint32_t id, const void *argument, uint8_t *rec
     for (int i = 0; id == GRAPH_LAUNCH && i < node_count; i++) run(nodes[i], 92, data[8]);
     data[0] = 1;
     for (int domain = DRIVER; domain <= RUNTIME; domain++) tell(domain, id, data);
+}
+
+static void call_for(int result, uint32_t id, const void *argument, uint8_t *record, int at_correlation) {
+    call_with(result, id, (const void *[8]){argument, argument, argument}, 0, record, at_correlation);
 }
 
 static void call(uint32_t id, const void *argument, uint8_t *record, int at_correlation) {
@@ -178,6 +195,67 @@ void *fake_launch(void *symbol) {
     memcpy(record + 52, (int[]){70000, 2, 1, 128, 1, 1}, 24);
     PUT(uint32_t, record, 48, 7), PUT(const void *, record, 104, lasting(symbol));
     return call(LAUNCH, symbol, record, 92), NULL;
+}
+
+/* A module is loaded by cuModuleLoadData, in its first launch, or in a call that the collector does not follow. */
+enum { BY_CALL, IN_LAUNCH, UNSEEN };
+static Module modules[64];
+static struct Function {
+    Module *module;
+    const char *symbol, *sizes; /* a byte for each parameter */
+} functions[64];
+
+/* The handle may be one that was unloaded, as the driver's may. */
+void fake_load(int handle, const char *cubin, long size, int when) {
+    static uint32_t ids;
+    Module *module = &modules[handle];
+    *module = (Module){ids++, size, cubin};
+    if (when == BY_CALL) call_with(0, LOAD, (void *[]){&module}, module, 0, 0);
+    if (when == UNSEEN) load(module);
+}
+void fake_unload(int handle) { tell(RESOURCE, MODULE_UNLOADING, (void *[]){0, 0, &modules[handle]}); }
+void fake_function(int handle, int module, const char *symbol, const char *sizes) {
+    functions[handle] = (struct Function){&modules[module], strdup(symbol), strdup(sizes)};
+}
+
+int cuKernelGetFunction(void **function, void *kernel) { return INVALID_HANDLE; }
+int cuFuncGetModule(Module **module, struct Function *function) {
+    if ((uintptr_t)function - (uintptr_t)functions >= sizeof functions) return INVALID_HANDLE;
+    return *module = function->module, 0;
+}
+#ifndef OLD_DRIVER
+int cuFuncGetParamInfo(struct Function *function, size_t index, size_t *offset, size_t *size) {
+    if (index >= strlen(function->sizes)) return INVALID_VALUE;
+    *offset = *size = 0;
+    for (size_t i = 0; i <= index; i++) *offset += *size, *size = function->sizes[i], *offset += -*offset % *size;
+    return 0;
+}
+#endif
+
+/* Each allocation is 1 MiB at a multiple of 4 GiB. */
+int cuPointerGetAttributes(unsigned count, int *which, uint64_t **values, uint64_t pointer) {
+    if ((uint32_t)pointer < 1 << 20) *values[0] = pointer >> 32 << 32, *values[1] = 1 << 20;
+    return 0;
+}
+
+/* Launches with a pointer to each value, with one buffer, or with a configuration; or adds a node to the graph. */
+enum { VALUES, BUFFER, CONFIG, NODE };
+void fake_run(int handle, char *block, size_t size, int how) {
+    struct Function *function = &functions[handle];
+    void *values[16], *extra[] = {(void *)1, block, (void *)2, &size, 0};
+    for (size_t i = 0, offset = 0; function->sizes[i]; offset += function->sizes[i++])
+        values[i] = block + (offset += -offset % function->sizes[i]);
+    const uint32_t shape[] = {64, 2, 1, 128, 1, 1, 512};
+    void *plain[8] = {function, [6] = how == BUFFER ? 0 : values, how == BUFFER ? extra : 0};
+    void *node[7] = {function, [5] = values}, *adding[] = {0, 0, 0, 0, node};
+    void *configured[] = {(void *)shape, function, values, 0};
+    memcpy(plain + 1, shape, sizeof shape), memcpy(node + 1, shape, sizeof shape);
+    _Alignas(8) uint8_t record[RECORD_BYTES] = {10};
+    memcpy(record + 52, shape, 24);
+    PUT(uint32_t, record, 48, 7), PUT(const void *, record, 104, lasting(function->symbol));
+    void *parameters = how == NODE ? adding : how == CONFIG ? configured : plain;
+    uint32_t id = how == NODE ? ADD_NODE : how == CONFIG ? LAUNCH_EX : LAUNCH;
+    call_with(fake_result, id, parameters, function->module, record, 92);
 }
 
 void fake_launch_from_another_thread(void *symbol) {

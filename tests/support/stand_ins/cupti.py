@@ -44,8 +44,8 @@ class Recorder:
         self.cupti = self.build_stand_in(self.store / "libcupti.so")
 
     @staticmethod
-    def build_stand_in(library):
-        return compile_library(Path(__file__).with_suffix(".c"), library, "-Wl,-soname,libcuda.so.1")
+    def build_stand_in(library, *options):
+        return compile_library(Path(__file__).with_suffix(".c"), library, "-Wl,-soname,libcuda.so.1", *options)
 
     def run(
         self,
@@ -57,6 +57,7 @@ class Recorder:
         name="program.py",
         prefix=(),
         flags="-S",
+        depth="survey",
         **window,
     ):
         """Leaves the capture in `self.folder`."""
@@ -64,7 +65,7 @@ class Recorder:
         self.folder.mkdir(parents=True)
         program = self.folder / name
         program.write_text(PRELUDE.format(str(cuda or self.cupti)) + textwrap.dedent(source).lstrip("\n"))
-        request = CaptureRequest(command=[*prefix, python, flags, str(program)], depth="survey", **window)
+        request = CaptureRequest(command=[*prefix, python, flags, str(program)], depth=depth, **window)
         return record_timeline(request, Host(env=user_environment(env or {}), timeout_s=timeout_s), self.folder)
 
     def read(self):
