@@ -80,6 +80,7 @@ class Work(FiniteModel):
 class Counters(FiniteModel):
     """What was counted over one launch. A percentage is of the peak over the whole launch."""
 
+    derived: bool = False  # not counted: worked out from the binary and its arguments, with modelled loads
     clock_mhz: float | None = None
     peak_gbps: float | None = None  # at this launch's memory clock, where that was measured
 
@@ -102,6 +103,8 @@ class Counters(FiniteModel):
     read_bytes: float | None = None  # at DRAM
     written_bytes: float | None = None
     dram_bytes: float | None = None  # both together, for captures that do not tell them apart
+    least_dram_bytes: float | None = None  # where some accesses are unknown, those of the others
+    distinct_read_bytes: float | None = None  # each sector that the launch reads, once
     allocated_bytes: float | None = None  # all the memory that the launch could reach
     l2_bytes: float | None = None
     l1_bytes: float | None = None

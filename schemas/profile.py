@@ -45,6 +45,20 @@ INSTRUCTION_COLUMNS: dict[str, type] = {
     "local_sectors": float,
     "shared_passes": float,
     "ideal_shared_passes": float,
+    "modelled_cycles": float,  # of all waves, where the counts are derived
+}
+# What evaluating a binary tells beyond what a profiler counts. Bytes are in whole sectors, over the whole launch.
+DERIVED_COLUMNS: dict[str, type] = {
+    "requests": float,  # executions in which some lane takes part
+    "slowest_requests": float,  # had each wave made as many as the busiest of its block
+    "lines": float,  # of 128 bytes, that global requests touch
+    "same_address_lanes": float,  # of an atomic, those that wait for another lane of their request
+    "footprint_bytes": float,  # its part of the distinct bytes that the launch reads, or writes
+    "block_bytes": float,  # its part of the distinct bytes of each block
+    "again_bytes": float,  # those that an earlier loop of the same block has touched
+    "again_after_bytes": float,  # what one block touches in between
+    "resweep_bytes": float,  # those that an earlier row or layer of the grid has read
+    "resweep_after_bytes": float,  # what the launch reads in between
 }
 
 
@@ -77,6 +91,16 @@ class Sampling:
 
 
 @dataclass(eq=False)
+class Derivation:
+    """Marks a Disassembly whose counts were worked out. A count that could not be is NaN in its row."""
+
+    arch: str  # that the binary was compiled for
+    columns: pd.DataFrame  # see DERIVED_COLUMNS; the rows are those of the instructions
+    unknown: list[str]  # what could not be worked out, and why
+    busiest_block: float = 1.0  # its instructions, over those of the average block
+
+
+@dataclass(eq=False)
 class Disassembly:
     """A kernel's instructions with what each cost."""
 
@@ -84,11 +108,13 @@ class Disassembly:
     decode: Callable[[str, int | None], Op]  # from an instruction's text and address
     complete: bool  # the whole disassembly in address order, not just the instructions that were sampled
     sampling: Sampling | None = None
-    stalls: pd.DataFrame | None = None  # samples that did not issue: the same rows, a column per vendor reason
+    # Samples that did not issue, or modelled cycles: the same rows, and a column for each reason
+    stalls: pd.DataFrame | None = None
     stall_kinds: Mapping[str, StallKind] = field(default_factory=dict)  # by vendor reason
     sources: Mapping[str, str] = field(default_factory=dict)  # the text of the files that the capture holds
     notes: list[str] = field(default_factory=list)
     formula: Callable[[str], Formula] | None = None  # from an instruction's text
+    derivation: Derivation | None = None
 
     @cached_property
     def ops(self) -> list[Op]:

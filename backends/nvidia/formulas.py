@@ -1,94 +1,80 @@
-"""The integer arithmetic of one line of SASS, as far as addresses are made of it."""
+"""An instruction's meaning as a sum of products, for captures that do not hold the kernel's arguments.
+
+The sum is fitted to what the instruction computes from zeros and ones, and kept if it holds for arbitrary words too.
+"""
 
 import re
 from functools import lru_cache
+from math import prod
 
-from stallwise.backends.nvidia import sass
+import numpy as np
+
+from stallwise.backends.nvidia.meanings import evaluate
+from stallwise.backends.nvidia.operands import WORD, Instruction, Unknown, Values, operand, signed
 from stallwise.schemas.isa import BLOCK_INDICES, UNKNOWN_INDEX, Formula, Sum
 
-_REGISTER = re.compile(r"(U?R)(\d{1,3})(?:\.(?:reuse|64|U32))*")
-_CONSTANT = re.compile(r"c\[(0x[0-9a-f]+)\]\[(0x[0-9a-f]+|U?RZ)\](?:\.reuse)?")
-_NUMBER = re.compile(r"0x[0-9a-f]+")
-_PREDICATE = re.compile(r"!?U?P[\dT]")
+MAX_INPUTS = 4
+_CORNERS = np.arange(1 << MAX_INPUTS)
+_ARBITRARY = np.random.default_rng(0).integers(WORD, size=(MAX_INPUTS, 8))
 _ADDRESS = re.compile(r"\[([^][]*)\]$")
 _SPECIAL = dict(zip(("SR_CTAID.X", "SR_CTAID.Y", "SR_CTAID.Z"), BLOCK_INDICES, strict=True))
 _WITHIN_A_BLOCK = ("SR_TID", "SR_LANEID")
-_COPIES = ("MOV", "MOV32I", "S2R", "S2UR", "R2UR", "LDC", "LDCU")
-_WORD_BYTES, _SIGN_BIT = 4, 1 << 31
 
 
-def _operand(text: str, word: int = 0) -> Sum | None:
-    """Its 32-bit word of that number. None for what is no plain integer."""
-    sign, text = (-1, text[1:]) if text.startswith("-") else (1, text)
-    if text in ("RZ", "URZ", "SRZ"):
-        return ()
-    if _NUMBER.fullmatch(text):
-        return ((sign * ((int(text, 16) ^ _SIGN_BIT) - _SIGN_BIT), ()),)
-    if register := _REGISTER.fullmatch(text):
-        return ((sign, (f"{register[1]}{int(register[2]) + word}",)),)
-    if constant := _CONSTANT.fullmatch(text):
-        offset = 0 if constant[2].endswith("RZ") else int(constant[2], 16)
-        return ((sign, (f"constant {constant[1]} {offset + word * _WORD_BYTES}",)),)
-    if text.startswith("SR_"):
-        return ((sign, (text if text.startswith(_WITHIN_A_BLOCK) else _SPECIAL.get(text, UNKNOWN_INDEX),)),)
-    return None
+def _input(name: str) -> str:
+    is_special = name.startswith("SR_") and not name.startswith(_WITHIN_A_BLOCK)
+    return _SPECIAL.get(name, UNKNOWN_INDEX) if is_special else name
 
 
-def _times(left: Sum, right: Sum) -> Sum:
-    return tuple((a * b, (*these, *those)) for a, these in left for b, those in right)
+class _Probe:
+    """Each input is 0 or 1 in the first threads, in every combination, and arbitrary in the others."""
+
+    def __init__(self) -> None:
+        self.inputs: dict[str, Values] = {}
+
+    def read(self, name: str) -> Values:
+        if name not in self.inputs:
+            if operand(name).is_predicate or (place := len(self.inputs)) == MAX_INPUTS:
+                raise Unknown
+            self.inputs[name] = np.append(_CORNERS >> place & 1, _ARBITRARY[place])
+        return self.inputs[name]
+
+    def constant(self, bank: int, offsets: Values) -> Values:
+        raise Unknown
+
+    def active(self) -> Values:
+        raise Unknown
+
+    def watch(self, margin: Values) -> None:
+        pass
+
+    def fit(self, result: Values) -> Sum | None:
+        result = np.broadcast_to(result, len(_CORNERS) + _ARBITRARY.shape[1])
+        terms, rest = [], result
+        for corner in range(1 << len(self.inputs)):
+            if factor := int(signed(rest & WORD)[corner]):
+                names = [name for place, name in enumerate(self.inputs) if corner >> place & 1]
+                rest = rest - factor * prod(self.inputs[name] for name in names)
+                terms.append((factor, tuple(map(_input, names))))
+        return None if (rest & WORD).any() else tuple(terms)
 
 
-def _shifted(value: Sum, bits: Sum) -> Sum | None:
-    if len(bits) != 1 or bits[0][1] or not 0 <= bits[0][0] < _SIGN_BIT.bit_length():
-        return None
-    return _times(value, ((1 << bits[0][0], ()),))
-
-
-def _low_word(name: str, modifiers: list[str], sources: list[Sum]) -> Sum | None:
-    if {"HI", "X", "R"} & set(modifiers):  # the high half of a wider result, or a shift to the right
-        return None
-    match name, sources:
-        case "IMAD", [left, right, added]:
-            return _times(left, right) + added
-        case (("IADD" | "IADD3" | "VIADD"), _) if "16x2" not in modifiers:
-            return sum(sources, ())
-        case "LEA", [index, base, bits] if (scaled := _shifted(index, bits)) is not None:
-            return scaled + base
-        case "SHF", [value, bits, _]:
-            return _shifted(value, bits)
-    return None
-
-
-def _results(name: str, modifiers: list[str], operands: list[str]) -> dict[str, Sum]:
-    register = _REGISTER.fullmatch(operands[0])
-    texts = [operand for operand in operands[1:] if not _PREDICATE.fullmatch(operand)]
-    if not register or not texts:
-        return {}
-    if name in _COPIES or texts == ["SRZ"]:
-        words = 4 if "128" in modifiers else 2 if "64" in modifiers or (name, modifiers) == ("CS2R", []) else 1
-        copies = {f"{register[1]}{int(register[2]) + word}": _operand(texts[0], word) for word in range(words)}
-        return {result: value for result, value in copies.items() if value is not None}
-    if name == "HFMA2" and texts == ["-RZ", "RZ", "0", "0"]:
-        return {register[0]: ()}
-    sources = [source for text in texts if (source := _operand(text)) is not None]
-    value = _low_word(name, modifiers, sources) if len(sources) == len(texts) else None
-    return {} if value is None else {register[0]: value}
-
-
-def _address(operands: list[str]) -> Sum | None:
+def _address(instruction: Instruction) -> Sum | None:
     """Of an asynchronous copy, which has two, the global one."""
-    places = [found[1] for operand in operands if (found := _ADDRESS.search(operand))]
-    parts = [_operand(part) for part in places[-1].split("+")] if places else [None]
-    return None if None in parts else sum(filter(None, parts), ())
+    places = [found[1] for each in instruction.sources if (found := _ADDRESS.search(each.text))]
+    parts = [operand(part) for part in places[-1].split("+")] if places else []
+    if not parts or not all(each.register or each.number is not None for each in parts):
+        return None
+    return tuple((1, (each.name(),)) if each.register else (each.number or 0, ()) for each in parts if each.number != 0)
 
 
 @lru_cache(maxsize=1 << 15)
 def formula(text: str) -> Formula:
-    if not (line := sass.split(text)):
-        return Formula()
-    name, modifiers, operands = line
+    instruction, probe = Instruction(text), _Probe()
+    with np.errstate(all="ignore"):
+        results = {name: probe.fit(value) for name, value in evaluate(instruction, probe).items() if "R" in name}
     return Formula(
-        results=_results(name.removeprefix("U"), modifiers, operands),
-        address=_address(operands),
-        sources=tuple(operand.removesuffix(".reuse") for operand in operands[1:]),
+        results={name: terms for name, terms in results.items() if terms is not None},
+        address=_address(instruction),
+        sources=tuple(each.sign + each.text for each in instruction.sources),
     )

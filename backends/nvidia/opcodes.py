@@ -45,6 +45,9 @@ SHORT_SCOREBOARD = frozenset(
     | {"S2R", "S2UR", "R2UR", "B2R", "BMOV", "LDC", "LDCU", "DMMA"}
 )
 FUSED = frozenset({"FFMA", "FFMA2", "FFMA32I", "FHFMA", "UFFMA", "DFMA", "HFMA2", "HFMA2_32I"})
+PREDICATE_PACKING = frozenset({"P2R", "R2P"})  # the last operand is a mask of the predicates
+# Of no kind, and with no bearing on what runs or on any address.
+INERT = frozenset({"NOP", "YIELD", "NANOSLEEP", "ENDCOLLECTIVE", "USETMAXREG", "USETSHMSZ", "PREEXIT", "PMTRIG", "BPT"})
 JUMPS = frozenset({"BRA", "BRX", "BRXU", "JMP", "JMX", "JMXU"})
 WARPGROUP_MATRIX = frozenset({"HGMMA", "IGMMA", "QGMMA", "BGMMA"})
 BULK_COPIES = frozenset({"UTMALDG", "UTMASTG", "UTMAREDG", "UTMAPF", "UBLKCP", "UBLKPF", "UBLKRED", "UTCCP"})

@@ -16,6 +16,7 @@ _MATRIX_SHAPE = re.compile(r"(16|8)x?(8)x?(\d{1,3})|(64)x(\d{1,3})x(\d{1,3})")
 _ACCESS_BYTES = {"U8": 1, "S8": 1, "U16": 2, "S16": 2, "64": 8, "U64": 8, "S64": 8, "F64": 8, "128": 16, "256": 32}
 _ACCESS_BYTES |= {"F32x2": 8, "F32x4": 16, "F16x4": 8, "F16x8": 16, "BF16x4": 8, "BF16x8": 16}
 _MATRIX_INPUT_BITS = {"HMMA": 16, "IMMA": 8, "QMMA": 8, "OMMA": 4, "BMMA": 1, "DMMA": 64}
+_LONG_TYPES = frozenset({"S64", "U64"})
 _MEMORY_KINDS = ("load", "store", "atomic")
 _NO_RESULT_KINDS = ("store", "branch", "call", "return", "barrier", "fence", "exit")
 
@@ -24,7 +25,7 @@ _COPIES, _MATRIX_STEPS, _STORES = "copies", "matrix_steps", "stores"
 _COPY_SCOREBOARD, _MATRIX_SCOREBOARD = "SB0", "gsb0"
 
 
-class _Line(NamedTuple):
+class Line(NamedTuple):
     name: str
     modifiers: list[str]
     operands: list[str]
@@ -35,12 +36,22 @@ def decode(text: str, address: int | None) -> Op:
     return _decode(text[:MAX_INSTRUCTION_CHARS])
 
 
-def split(text: str) -> _Line | None:
+def split(text: str) -> Line | None:
     """The instruction without its guard."""
     if not (match := _LINE.match(text[:MAX_INSTRUCTION_CHARS])):
         return None
     name, *modifiers = match[2].split(".")
-    return _Line(name, modifiers, [operand.strip() for operand in match[3].split(",")])
+    return Line(name, modifiers, [operand.strip() for operand in match[3].split(",")])
+
+
+def guard_of(text: str) -> str | None:
+    return match[1] if (match := _LINE.match(text[:MAX_INSTRUCTION_CHARS])) else None
+
+
+def results_of(line: Line) -> tuple[int, int]:
+    """How many of the operands are results, and how many registers the one that is no predicate spans."""
+    kind = _kind(line)
+    return _result_count(line, kind), _widths(line, kind, _access_bytes(line) if kind in _MEMORY_KINDS else None)[0]
 
 
 @lru_cache(maxsize=1 << 15)
@@ -71,7 +82,7 @@ def _decode(text: str) -> Op:
     )
 
 
-def _kind(line: _Line) -> OpKind:
+def _kind(line: Line) -> OpKind:
     name, modifiers, operands = line
     kind = opcodes.KINDS.get(name, "other")
     if name in ("IMAD", "UIMAD", "HFMA2") and ("MOV" in modifiers or _multiplies_zeros(operands)):
@@ -89,7 +100,7 @@ def _multiplies_zeros(operands: list[str]) -> bool:
     return [operand.lstrip("-U") for operand in operands[1:3]] == ["RZ", "RZ"]
 
 
-def _access_bytes(line: _Line) -> int | None:
+def _access_bytes(line: Line) -> int | None:
     if line.name in opcodes.BULK_COPIES or opcodes.SPACES[line.name] == "texture":
         return None
     if line.name in ("LDSM", "STSM"):
@@ -97,7 +108,7 @@ def _access_bytes(line: _Line) -> int | None:
     return next((_ACCESS_BYTES[each] for each in line.modifiers if each in _ACCESS_BYTES), 4)
 
 
-def _data_flow(line: _Line, kind: OpKind, size: int | None) -> tuple[list[str], list[str], list[str]]:
+def _data_flow(line: Line, kind: OpKind, size: int | None) -> tuple[list[str], list[str], list[str]]:
     """The registers that it reads, those that it writes, and those of an address."""
     results = _result_count(line, kind)
     result_width, *source_widths = _widths(line, kind, size)
@@ -112,6 +123,9 @@ def _data_flow(line: _Line, kind: OpKind, size: int | None) -> tuple[list[str], 
             width = address_width if operand.startswith("[") else 1
             address += _registers(operand, width)
         reads += _registers(operand, width)
+    if line.name in opcodes.PREDICATE_PACKING and _HEX.fullmatch(line.operands[-1]):
+        others = {f"P{bit}" for bit in range(7) if not int(line.operands[-1], 16) >> bit & 1}
+        reads, writes = ([name for name in names if name not in others] for names in (reads, writes))
     return reads, writes, address
 
 
@@ -126,7 +140,7 @@ def _registers(operand: str, width: int) -> list[str]:
     return names
 
 
-def _result_count(line: _Line, kind: OpKind) -> int:
+def _result_count(line: Line, kind: OpKind) -> int:
     """Results come first: a register, with any predicates that are written before or after it."""
     name, _, operands = line
     if kind in _NO_RESULT_KINDS or "[" in operands[0] or name in ("NANOSLEEP", "BAR"):
@@ -136,19 +150,24 @@ def _result_count(line: _Line, kind: OpKind) -> int:
     if name == "FCHK" or len(operands) < 3:
         return 1
     if _PREDICATE.fullmatch(operands[0]):
-        return 1 if "[" in operands[1] else 2
+        return 1 if "[" in operands[1] else 3 if name.endswith("MNMX") and _PREDICATE.fullmatch(operands[1]) else 2
     count = 1
     while count < len(operands) - 1 and _PREDICATE.fullmatch(operands[count]):
         count += 1
     return count
 
 
-def _widths(line: _Line, kind: OpKind, size: int | None) -> tuple[int, ...]:
+def _widths(line: Line, kind: OpKind, size: int | None) -> tuple[int, ...]:
     """Registers in the result, then in each source. The last figure holds for all further sources."""
     if size:
         return max(1, size // 4), max(1, size // 4)
     if kind == "matrix":
         return _matrix_widths(line)
+    name, is_long = line.name.removeprefix("U"), not _LONG_TYPES.isdisjoint(line.modifiers)
+    if name == "IMAD" and "HI" in line.modifiers:
+        return 1, 1, 1, 2
+    if name in ("ISETP", "IMNMX") and is_long:
+        return 2, 2
     if opcodes.KINDS.get(line.name) == "convert":
         return _conversion_widths(line)
     if "WIDE" in line.modifiers:
@@ -160,19 +179,19 @@ def _widths(line: _Line, kind: OpKind, size: int | None) -> tuple[int, ...]:
     return 1, 1
 
 
-def _conversion_widths(line: _Line) -> tuple[int, int]:
+def _conversion_widths(line: Line) -> tuple[int, int]:
     floats = 2 if "F64" in line.modifiers else 1
-    integers = 2 if "S64" in line.modifiers or "U64" in line.modifiers else 1
-    if line.name == "I2F":
+    integers = 1 if _LONG_TYPES.isdisjoint(line.modifiers) else 2
+    if line.name in ("I2F", "UI2F"):
         return floats, integers
-    if line.name == "F2I":
+    if line.name in ("F2I", "UF2I"):
         return integers, floats
     if line.name == "F2F" and floats == 2:
         return (2, 1) if line.modifiers[0] == "F64" else (1, 2)
     return floats, floats
 
 
-def _matrix_widths(line: _Line) -> tuple[int, ...]:
+def _matrix_widths(line: Line) -> tuple[int, ...]:
     """D = A x B + C, with each matrix spread evenly over the threads of a warp, or of four."""
     shape = next(filter(None, map(_MATRIX_SHAPE.fullmatch, line.modifiers)), None)
     if not shape:
@@ -193,7 +212,7 @@ def _matrix_widths(line: _Line) -> tuple[int, ...]:
     return sums, a, b, sums, 1
 
 
-def _can_fall_through(line: _Line, kind: OpKind) -> bool:
+def _can_fall_through(line: Line, kind: OpKind) -> bool:
     if kind == "branch" and line.name not in opcodes.JUMPS:  # it only marks or awaits convergence
         return True
     if kind not in ("branch", "exit", "return"):
@@ -202,13 +221,13 @@ def _can_fall_through(line: _Line, kind: OpKind) -> bool:
     return on_predicate or "DIV" in line.modifiers or "CONV" in line.modifiers
 
 
-def _target(line: _Line) -> int | None:
+def _target(line: Line) -> int | None:
     if line.name in ("BRA", "JMP", "CALL") and _HEX.fullmatch(line.operands[-1]):
         return int(line.operands[-1], 16) or None  # 0 is a call that is not yet linked
     return None
 
 
-def _counters(line: _Line, kind: OpKind) -> tuple[tuple[str, ...], str | None]:
+def _counters(line: Line, kind: OpKind) -> tuple[tuple[str, ...], str | None]:
     """The counters that it raises, and the one whose group it closes."""
     if line.name == "LDGSTS" or (line.name in opcodes.BULK_COPIES and kind != "load"):
         return (_COPIES,), None
@@ -223,7 +242,7 @@ def _counters(line: _Line, kind: OpKind) -> tuple[tuple[str, ...], str | None]:
     return (), None
 
 
-def _waits(line: _Line) -> tuple[tuple[str, int], ...]:
+def _waits(line: Line) -> tuple[tuple[str, int], ...]:
     if line.name == "EXIT":
         return ((_STORES, 0),)
     if "DEPBAR" in (line.name, *line.modifiers) and len(line.operands) > 1 and _HEX.fullmatch(line.operands[1]):
@@ -231,7 +250,7 @@ def _waits(line: _Line) -> tuple[tuple[str, int], ...]:
     return ()
 
 
-def _awaited_as(line: _Line, kind: OpKind) -> StallKind:
+def _awaited_as(line: Line, kind: OpKind) -> StallKind:
     space = opcodes.SPACES.get(line.name)
     if line.name in opcodes.WARPGROUP_MATRIX or line.name == "WARPGROUP":
         return "matrix"
