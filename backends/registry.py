@@ -20,6 +20,7 @@ CHROME_TRACES = Reader(chrome_trace.read, recognises=chrome_trace.is_trace_file)
 READERS: list[Reader] = [
     nvidia.REPORTS,
     nvidia.TIMELINES,
+    nvidia.LAUNCH_FILES,
     CHROME_TRACES,
     nvidia.NSIGHT_SYSTEMS,
     amd.THREAD_TRACES,

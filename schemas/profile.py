@@ -133,6 +133,7 @@ class Measurement:
     read_code: Callable[[], Disassembly | None] | None = None
     read_trace: "Callable[[], Trace | None] | None" = None
     rank: int | None = None  # where it is pooled over the launches of one rank only
+    derived: bool = False  # from the kernel's binary and arguments, with no counter or sample
 
     @cached_property
     def counters(self) -> Counters | None:

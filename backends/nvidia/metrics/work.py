@@ -86,6 +86,16 @@ def _tally(code: Disassembly | None) -> Tally | None:
     return +tally
 
 
+def work_in(code: Disassembly) -> list[Work]:
+    """All arithmetic, from how often each instruction ran."""
+    tally, table = _tally(code) or Counter(), code.instructions
+    for op, lanes in zip(code.ops, (table["executions"] * table["active_lanes"]).fillna(0), strict=True):
+        name = op.opcode.partition(".")[0].removesuffix("32I").lower()
+        for dtype, operations in OPERATIONS.items():
+            tally["vector", dtype] += round(operations.get(name, 0) * lanes)
+    return [Work(unit=unit, dtype=dtype, operations=count) for (unit, dtype), count in tally.items() if count]
+
+
 def _likely_half_operations(values: Values, counts: dict[str, float], notes: list[str]) -> float:
     """The FP16 counters also count conversions and constant loads. Without the SASS, go by their proportions."""
     kept = dict(counts)

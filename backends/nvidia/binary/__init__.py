@@ -1,0 +1,1 @@
+"""A kernel's counts without counters: from its binary, evaluated on the arguments of one launch."""
