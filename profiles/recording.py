@@ -66,6 +66,11 @@ def _gist(error: StallwiseError) -> str:
     return account_of(error)[1] if isinstance(error, ProgramError) and raised_in(error.output) else str(error)
 
 
+def _cause(error: StallwiseError) -> str:
+    """Without the remedy, where that is known apart: a warning has little room."""
+    return error.failure.cause if isinstance(error, RunError) and error.failure else _gist(error)
+
+
 def _due_s(survey: Profile, launch: int) -> float | None:
     if not survey.timeline:
         return None
@@ -108,7 +113,7 @@ class Recording:
     _survey_cut_short: bool = field(default=False, init=False)
     _survey_overruns: int = field(default=0, init=False)
     _derives: bool = field(default=False, init=False)
-    _no_counters: StallwiseError | None = field(default=None, init=False)  # why, unless that was asked for
+    _no_counters: StallwiseError | None = field(default=None, init=False)  # why counts are derived, unless asked for
 
     @property
     def summary(self) -> str:
@@ -230,8 +235,8 @@ class Recording:
             manifest.target, manifest.deep, manifest.further_ranks = None, [], []
             self._do_without_depth(self._neither(error), dispensable=True)
             return None
-        if failed := self._no_counters:
-            why = failed.failure.cause if isinstance(failed, RunError) and failed.failure else _gist(failed)
+        if self._no_counters:
+            why = _cause(self._no_counters)
             note = f"No counters were read, so the counts are derived from the kernel's binary and arguments. {why}"
             manifest.notes.insert(0, note)
             profile.notes.insert(0, note)
@@ -241,7 +246,7 @@ class Recording:
         """Why there are no derived counts, after why there are no measured ones."""
         if not self._no_counters:
             return error
-        return CaptureError(f"{_gist(self._no_counters)} Nor could the counts be derived. {error}")
+        return CaptureError(f"{_cause(self._no_counters)} Nor could the counts be derived. {error}")
 
     def _drop_unreadable(self, folder: Path, dispensable: bool) -> None:
         """So that the survey and the other passes still open."""

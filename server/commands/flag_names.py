@@ -11,6 +11,7 @@ _OUTPUT = r"(?:\b(?:said|says|output|printed|ended):|\n)(?s:.*)"  # what a progr
 _QUOTATION = r"""(?<![\w=])(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")"""
 # In backticks; or bare, with an underscore or a value, and no part of a path or of a longer name.
 _NAME = r"`(?P<marked>\w+)`|(?<![^\s(])(?P<bare>\w+_\w+|\w+(?==))(?:=true\b|(?==|[.,;)]*(?:\s|$)))"
+_SWITCHED_OFF = "counters=false"  # the one argument that is true by default
 _REMEDY = re.compile(r"(?i)(?<!\S)(ask|capture again|check|choose|give|leave|lower|name|pass|raise|say|use) ")
 
 
@@ -42,11 +43,11 @@ def message_with_flags(text: str, names: Collection[str], given: Mapping[str, An
     kept = "|".join([*map(re.escape, sorted(theirs, key=len, reverse=True)), _OUTPUT, _QUOTATION])
 
     def flag(found: re.Match[str]) -> str:
+        if found[0] == _SWITCHED_OFF:
+            return flag_of("no_counters")
         name, sentence = found["marked"] or found["bare"], text[: found.start()].rpartition(". ")[2]
         _, colon, clause = sentence.rpartition(": ")  # a colon may start a list of their names
         is_ours = found["marked"] or _REMEDY.search(clause) or (name in given and not colon)
         return flag_of(name) if name in names and is_ours else found[0]
 
-    if "counters" in names:  # the one argument that is true unless it is switched off
-        text = text.replace("counters=false", flag_of("no_counters"))
-    return re.sub(f"{kept}|{_NAME}", flag, text)
+    return re.sub(f"{kept}|{_SWITCHED_OFF}|{_NAME}", flag, text)

@@ -16,9 +16,8 @@ def test_every_path_gives_the_known_answers(tmp_path, home):
     shared = json.loads(output.read_text())
     print(shared["seconds"])
     assert [check for check in shared["checks"] if check["status"] != "works"] == []
-    assert {"timeline", "counters", "source lines", "pc sampling", "copy baseline", "benchmark"} <= shared[
-        "seconds"
-    ].keys()
+    paths = {"timeline", "counters", "source lines", "pc sampling", "derived counts", "copy baseline", "benchmark"}
+    assert paths <= shared["seconds"].keys()
     assert code == 0
     assert str(home) not in output.read_text()
     assert not list((home / "profiles").iterdir())

@@ -78,8 +78,9 @@ def test_every_nvidia_path_works_and_the_store_stays_as_it_was(machine, selftest
     assert (code, paths(shared, "skipped")) == (0, set()), printed
     assert paths(shared, "works") == {
         *("detection", "test program", "timeline", "counters", "source lines", "pc sampling", "copy baseline"),
-        "benchmark",
+        *("derived counts", "benchmark"),
     }
+    assert "works    derived counts: cause: bank_conflict at before.cu:9" in printed
     assert "works    source lines: cause: bank_conflict at before.cu:9" in printed
     assert "works    timeline: bytes copied to the GPU: 16777216" in printed
     assert json.loads(shared)["versions"]["compiler"] == "nvcc 13.0.88"
@@ -128,7 +129,7 @@ def test_a_path_that_fails_stops_no_other_and_its_log_is_shared(machine, selftes
     assert (code, paths(shared, "failed")) == (1, {"counters"}), printed
     assert "NVreg_RestrictProfilingToAdminUsers" in checks(shared, "failed")["counters", None]["reason"]
     assert paths(shared, "skipped") == {"source lines", "pc sampling"}
-    assert paths(shared, "works") >= {"timeline", "copy baseline", "benchmark"}
+    assert paths(shared, "works") >= {"timeline", "derived counts", "copy baseline", "benchmark"}
     assert excerpts(shared, "deep.log") == [[NO_PERMISSION]]
 
 

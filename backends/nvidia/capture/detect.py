@@ -19,6 +19,8 @@ NCU_FOLDERS = (
 )
 SMI_FOLDERS = ("/usr/bin", "/usr/local/nvidia/bin", "/usr/lib/wsl/lib")
 INSTALL_NCU = "Install Nsight Compute (it comes with the CUDA toolkit), or set STALLWISE_NCU to its ncu."
+_NO_NCU = Problem(problem="ncu was not found, so counters cannot be collected.", remedy=INSTALL_NCU)
+_STILL_DERIVED = "Causes, lines and the roofline then come from derived counts, and there are no stall samples."
 _NO_DRIVER = Problem(
     problem="The CUDA driver's library, libcuda.so.1, cannot be loaded, so timelines cannot be recorded.",
     remedy="Put its folder on LD_LIBRARY_PATH, or start the container with its GPUs.",
@@ -85,10 +87,7 @@ def timeline_problem(host: Host) -> Problem | None:
 def _detect_ncu(host: Host) -> Detection:
     gpus, problems = _gpus(host)
     if not (ncu := find_ncu(host)):
-        missing = (
-            [Problem(problem="ncu was not found, so counters cannot be collected.", remedy=INSTALL_NCU)] if gpus else []
-        )
-        return Detection(gpus=gpus, problems=problems + missing)
+        return Detection(gpus=gpus, problems=problems + ([_NO_NCU] if gpus else []))
     version = re.search(r"Version (\d[\d.]*)", host.ask([ncu, "--version"]).output)
     if not version:  # npm-check-updates is called ncu too
         problems.append(Problem(problem=f"{ncu} does not answer as Nsight Compute.", remedy=INSTALL_NCU))
@@ -110,6 +109,9 @@ def detect(host: Host) -> Detection:
     found = _detect_ncu(host)
     if not (problem := timeline_problem(host)):
         collects = ["timeline", "kernel_times", "derived_counts", "source_lines"] if found.gpus else []
+        if found.gpus and not any(each.collects for each in found.profilers):
+            without = found.problems.pop()
+            found.problems.append(without.model_copy(update={"problem": f"{without.problem} {_STILL_DERIVED}"}))
         found.profilers.append(Profiler(name="CUPTI", vendor="nvidia", path="libcupti.so", collects=collects))
     elif found.gpus:
         found.problems.append(problem)

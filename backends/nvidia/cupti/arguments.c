@@ -2,7 +2,7 @@
 #include "collector.h"
 #include <stdatomic.h>
 
-#define FIRST_LAUNCHES 8 /* of a kernel in one shape are all noted, and of the later ones as many in each e-fold */
+#define FIRST_LAUNCHES 4 /* of a kernel in one shape are all noted, and of the later ones as many in each e-fold */
 #define BEFORE_FOCUS 256
 #define AFTER_FOCUS 512
 #define MAX_SHAPES (1 << 18)
@@ -12,10 +12,11 @@
 #define LOWEST_POINTER (1ull << 32)
 #define HIGHEST_POINTER (1ull << 57)
 
-enum { NO_SUCH_PARAMETER = 1 };                 /* CUDA_ERROR_INVALID_VALUE */
-enum { RANGE_ADDRESS = 11, RANGE_BYTES = 12 };  /* CUpointer_attribute */
-enum { BUFFER_POINTER = 1, BUFFER_BYTES = 2 };  /* keys in a launch's `extra` */
-enum { NODE_PARAMETERS = 4 };                   /* of cuGraphAddKernelNode */
+enum { NO_SUCH_PARAMETER = 1 };                /* CUDA_ERROR_INVALID_VALUE */
+enum { RANGE_ADDRESS = 11, RANGE_BYTES = 12 }; /* CUpointer_attribute */
+enum { BUFFER_POINTER = 1, BUFFER_BYTES = 2 }; /* keys in a launch's `extra` */
+enum { NODE_PARAMETER = 4 };                   /* of the functions that add a node; one further in cuGraphAddNode_v2 */
+enum { KERNEL_NODE = 0, AT_KERNEL = 16 };      /* in CUgraphNodeParams */
 enum { CORRELATION, MODULE, LOADED_IN_CALL, SHARED_BYTES, ALLOCATIONS }; /* the numbers of a note */
 
 typedef struct {
@@ -59,7 +60,7 @@ static bool is_due(Launch launch) {
         uint64_t *seen = slot(&shapes, key);
         uint32_t count = *seen >> 32 == era ? (uint32_t)*seen + 1 : 1;
         *seen = (uint64_t)era << 32 | count;
-        due |= !count || mix(mix(key, count), era) % count < FIRST_LAUNCHES;
+        due |= !count || mix(mix(1, count), number) % count < FIRST_LAUNCHES;
     }
     pthread_mutex_unlock(&lock);
     return due;
@@ -125,17 +126,18 @@ static void note_launch(Launch launch, uint32_t correlation) {
 /* Only after a call that succeeded: the driver has then read the same memory, and has loaded a lazy module. */
 void keep_arguments(Passing passing, void *const *parameters, uint32_t correlation, bool captured) {
     Launch launch;
-    if (passing == IN_NODE) {
-        void *const *node = parameters[NODE_PARAMETERS];
-        if (!node || !node[0]) return; /* it names a CUkernel, in a field that older callers lack */
-        launch = (Launch){node[0], (const Shape *)(node + 1), node[5], node[6]};
+    if (passing >= IN_NODE) {
+        void *const *node = parameters[NODE_PARAMETER + (passing == IN_ANY_NODE_V2)];
+        if (!node || (passing != IN_NODE && FIELD(int, node, 0) != KERNEL_NODE)) return;
+        if (passing != IN_NODE) node = &FIELD(void *const, node, AT_KERNEL);
+        launch = (Launch){node[0] ? node[0] : node[7], (const Shape *)(node + 1), node[5], node[6]};
     } else if (passing == IN_CONFIG) {
         launch = (Launch){parameters[1], parameters[0], parameters[2], parameters[3]};
     } else {
         launch = (Launch){parameters[0], (const Shape *)(parameters + 1), parameters[6]};
         if (passing == IN_CALL) launch.extra = parameters[7];
     }
-    if (captured || passing == IN_NODE || is_due(launch)) note_launch(launch, correlation);
+    if (captured || passing >= IN_NODE || is_due(launch)) note_launch(launch, correlation);
 }
 
 void note_module_handle(void *const *parameters) {

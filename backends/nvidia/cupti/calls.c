@@ -19,7 +19,7 @@ typedef enum {
     QUERY,
     MANAGED,
     MODULE_LOAD,
-    ADD_KERNEL_NODE, /* these two only while arguments are kept */
+    ADD_NODE, /* these two only while arguments are kept */
     GRAPH_CHANGE,
     INSTANTIATE,
     INSTANTIATE_WITH_PARAMETERS,
@@ -45,7 +45,9 @@ static const struct {
              {"GraphInstantiateWithFlags", INSTANTIATE},
              {"cudaGraphInstantiate_v12", INSTANTIATE},
              {"GraphInstantiateWithParams", INSTANTIATE_WITH_PARAMETERS},
-             {"GraphAddKernelNode", ADD_KERNEL_NODE, IN_NODE},
+             {"GraphAddKernelNode", ADD_NODE, IN_NODE},
+             {"GraphAddNode_v2", ADD_NODE, IN_ANY_NODE_V2},
+             {"GraphAddNode", ADD_NODE, IN_ANY_NODE},
              {"KernelNodeSetParams", GRAPH_CHANGE},
              {"GraphNodeSetParams", GRAPH_CHANGE},
              {"GraphExecNodeSetParams", GRAPH_CHANGE},
@@ -249,7 +251,7 @@ static void on_call(void *unused, int domain, uint32_t id, const void *data) {
     Role role = functions[domain][id].role;
     if (dying && entering && !own.depth) pause_for(PARKED_NS);
     if (domain == DRIVER && !entering && keeping && !stopped) keep_from_driver(id, data);
-    if (role == ADD_KERNEL_NODE) { /* this and the next are no part of the timeline */
+    if (role == ADD_NODE) { /* this and the next are no part of the timeline */
         own.work = entering ? FIELD(uint32_t, data, AT_CALL_CORRELATION) : 0;
         loaded_in_call = 0;
     } else if (role == GRAPH_CHANGE) {
@@ -284,7 +286,7 @@ void enable_calls(void) {
             size_t i = 0;
             while (i < COUNT(ROLES) && !strstr(name, ROLES[i].part)) i++;
             Role role = i < COUNT(ROLES) ? ROLES[i].role : IGNORED;
-            if ((role == ADD_KERNEL_NODE || role == GRAPH_CHANGE) && (!keeping || domain != DRIVER)) continue;
+            if ((role == ADD_NODE || role == GRAPH_CHANGE) && (!keeping || domain != DRIVER)) continue;
             if (role == IGNORED || !(functions[domain][id].name = kept(name))) continue;
             functions[domain][id].role = role;
             functions[domain][id].passing = ROLES[i].passing;

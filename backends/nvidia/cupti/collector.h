@@ -162,7 +162,7 @@ void keep_note(const char *kind, const uint64_t *numbers, size_t count, const vo
 void write_binaries(void); /* on the writer's thread */
 
 /* arguments.c. `parameters` are those of a call to the driver. */
-typedef enum { NO_ARGUMENTS, IN_CALL, IN_CALL_WITHOUT_EXTRA, IN_CONFIG, IN_NODE } Passing;
+typedef enum { NO_ARGUMENTS, IN_CALL, IN_CALL_WITHOUT_EXTRA, IN_CONFIG, IN_NODE, IN_ANY_NODE, IN_ANY_NODE_V2 } Passing;
 bool want_arguments(void); /* false if the driver cannot tell them */
 void keep_arguments(Passing passing, void *const *parameters, uint32_t correlation, bool captured);
 void note_module_handle(void *const *parameters);

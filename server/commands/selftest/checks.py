@@ -102,6 +102,9 @@ def _timeline(session: Session, measured: Measured) -> None:
 
 
 def _counters(session: Session, measured: Measured, deep: ApplicationReply, gpus: list[Gpu]) -> None:
+    if deep.counts == "derived":
+        session.capture("pc_sampling")  # which cannot do without them, so its error has the cause and the remedy
+        return session.not_collected(warnings=deep.warnings)
     counted = session.call("roofline", profile=deep.profile_id, kernel_filter=program.KERNEL)
     if not deep.metrics or (counted.flops is None and counted.moved_bytes is None):
         return session.not_collected(warnings=deep.warnings)
@@ -110,10 +113,14 @@ def _counters(session: Session, measured: Measured, deep: ApplicationReply, gpus
     else:
         low, high = (program.ELEMENTS * (1 + sign * OPERATIONS_WITHIN) for sign in (-1, 1))
         session.expect_between("operations", low, high, counted.flops)
+    _expect_bytes_and_resources(session, measured, counted, deep.metrics)
+
+
+def _expect_bytes_and_resources(session: Session, measured: Measured, counted: Any, metrics: Any) -> None:
     for what, got in (("bytes read", counted.read_bytes), ("bytes written", counted.written_bytes)):
         session.expect_between(what, program.MATRIX_BYTES * LEAST_BYTES, program.MATRIX_BYTES * MOST_BYTES, got)
-    session.expect("shared bytes per block", program.SHARED_BYTES, deep.metrics.shared_bytes_per_block)
-    registers = deep.metrics.registers_per_thread
+    session.expect("shared bytes per block", program.SHARED_BYTES, metrics.shared_bytes_per_block)
+    registers = metrics.registers_per_thread
     session.expect_between("registers", measured.registers, measured.registers + REGISTER_GRANULE - 1, registers)
 
 
@@ -125,6 +132,15 @@ def _source_lines(session: Session, deep: ApplicationReply) -> None:
     found = [f"{each.cause} at {_place(each)}" for each in findings]
     known = f"{program.CAUSE} at {program.faulty_line()}"
     session.judge("cause", known, ", ".join(found) or "none", known in found)
+
+
+def _derived_counts(session: Session, measured: Measured) -> None:
+    reply = session.capture("profile_application", counters=False, kernel_filter=program.KERNEL, top_n=ALL_LINES)
+    if reply.counts != "derived":
+        return session.not_collected()
+    counted = session.call("roofline", profile=reply.profile_id, kernel_filter=program.KERNEL)
+    _expect_bytes_and_resources(session, measured, counted, reply.metrics)
+    _source_lines(session, reply)
 
 
 def _samples(session: Session, reply: Any, method: str) -> None:
@@ -163,7 +179,7 @@ def _instructions_in_own_runs(session: Session) -> None:
 
 
 def _instructions_in_deep_pass(session: Session, deep: ApplicationReply | None) -> None:
-    if not deep or not deep.metrics or deep.metrics.gbps is None:
+    if not deep or deep.counts == "derived" or not deep.metrics or deep.metrics.gbps is None:
         reason = "It comes from the same run as the counters, which failed."
         return session.skip({"source lines": reason, "pc sampling": reason})
     with session.path("source lines"):
@@ -209,6 +225,9 @@ def run_checks(session: Session) -> None:
         _instructions_in_own_runs(session)
     else:
         _instructions_in_deep_pass(session, deep)
+    if any("derived_counts" in each.collects and each.vendor == gpus[0].vendor for each in session.detection.profilers):
+        with session.path("derived counts"):
+            _derived_counts(session, measured)
     with session.path("copy baseline"):
         _copy_baseline(session, measured, deep)
     with session.path("benchmark"):

@@ -8,7 +8,7 @@ import textwrap
 import pytest
 from support.stand_ins.cupti import NEEDS_A_COMPILER
 
-from stallwise.backends.nvidia.capture.launch_file import keep_launch
+from stallwise.backends.nvidia.capture.kept_launch import keep_launch
 from stallwise.schemas.errors import CaptureError
 
 pytestmark = NEEDS_A_COMPILER
@@ -17,7 +17,7 @@ POINTER = 7 << 32
 # The kernel takes a char, a pointer and an int, so its block has padding.
 START = f"""
 import struct
-BY_CALL, IN_LAUNCH, UNSEEN = range(3); VALUES, BUFFER, CONFIG, NODE = range(4)
+BY_CALL, IN_LAUNCH, UNSEEN = range(3); VALUES, BUFFER, CONFIG, NODE, ANY_NODE = range(5)
 first, second, other = b".text.k\\0first", b".text.k\\0second", b".text.kk\\0"
 def load(handle, cubin, when=BY_CALL):
     cuda.fake_load(handle, cubin, len(cubin), when); cuda.fake_function(handle, handle, b"k", bytes([1, 8, 4]))
@@ -105,7 +105,7 @@ def test_modules_that_nothing_tells_apart_must_hold_the_same_code(recorder, tmp_
 
 def test_a_long_run_has_a_small_sample_that_is_spread_over_it(recorder):
     survey = record(recorder, "load(0, first)\nfor n in range(20_000): run(n)")
-    assert 30 < noted(recorder) < 150
+    assert 20 < noted(recorder) < 60
     launch, described, _ = kept(recorder, survey, *range(5000, 20_000))
     assert last_argument(described) == launch
     with pytest.raises(CaptureError, match="only a sample"):
@@ -131,7 +131,7 @@ def test_a_tuners_winner_is_noted_after_its_trials(recorder):
 
 @pytest.mark.parametrize(
     "making",
-    ["cuda.fake_begin_capture(); run(5); run(6)", "run(5, how=NODE); run(6, how=NODE)"],
+    ["cuda.fake_begin_capture(); run(5); run(6)", "run(5, how=NODE); run(6, how=ANY_NODE)"],
     ids=["capture", "add"],
 )
 def test_a_replay_has_its_nodes_arguments_until_the_graph_is_changed(recorder, making):

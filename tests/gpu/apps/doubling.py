@@ -29,6 +29,9 @@ def cupy():
 
 
 def numba():
+    import numpy as np
+
+    np.row_stack = np.vstack  # numba-cuda still looks for it, and NumPy 2.5 has removed it
     from numba import cuda
 
     @cuda.jit(lineinfo=True)

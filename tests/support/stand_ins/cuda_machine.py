@@ -17,6 +17,7 @@ Without `driver` no timeline can be recorded, so ncu does the survey too.
 import json
 import os
 import re
+import struct
 import tarfile
 from dataclasses import asdict, dataclass, field
 from functools import cache
@@ -24,6 +25,8 @@ from pathlib import Path
 
 from support.stand_ins.ncu_flags import FLAGS
 from support.stand_ins.scripts import answering, python, write_script
+
+from stallwise.backends.nvidia.report.inline import _cubins
 
 HERE = Path(__file__).parent
 GPU_QUERY = "--query-gpu=index,name,compute_cap,memory.total,driver_version --format=csv,noheader,nounits"
@@ -34,6 +37,14 @@ def _reports():
     with tarfile.open(HERE.parents[1] / "data/store-v1.tar.xz") as archive:
         reports = [member for member in archive if member.name.endswith(".ncu-rep")]
         return {Path(member.name).stem: archive.extractfile(member).read() for member in reports}
+
+
+def write_cubin(report, path):
+    """Takes a transpose's binary out of its report, with the program headers that may follow the sections' table."""
+    start = (content := report.read_bytes()).find(sections := next(_cubins(report, "_Z9transposePKfPfi")))
+    table, size, count = struct.unpack_from("<32xQ14xHH", sections)
+    path.write_bytes(content[start : start + max(len(sections), table + size * count)])
+    return path
 
 
 @dataclass

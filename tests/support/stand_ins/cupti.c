@@ -9,19 +9,19 @@
 
 #define PUT(type, record, offset, value) (*(type *)((char *)(record) + (offset)) = (value))
 enum { RECORD_BYTES = 152, DRIVER = 1, RUNTIME = 2, RESOURCE = 3, STATE = 6, NOT_READY = 600 };
-enum { LAUNCH = 1, COPY, SYNCHRONIZE, QUERY, GRAPH_LAUNCH = 11, LOAD, LAUNCH_EX, ADD_NODE, UPDATE, NAME_COUNT };
+enum { LAUNCH = 1, COPY, SYNCHRONIZE, QUERY, GRAPH_LAUNCH = 11, LOAD, LAUNCH_EX, ADD_NODE, ADD_ANY_NODE, UPDATE, NAME_COUNT };
 enum { MODULE_LOADED = 6, MODULE_UNLOADING = 7, INVALID_VALUE = 1, INVALID_HANDLE = 400 };
 enum { NODE_CREATED = 13, NODE_CLONED = 20, MAX_NODES = 64, CLONES = 1 << 20 };
 static const char *NAMES[][NAME_COUNT] = {
     [DRIVER] = {0, "cuLaunchKernel", "cuMemcpyHtoD_v2", "cuCtxSynchronize", "cuEventQuery", "cuProfilerStart",
                 "cuProfilerStop", "cuStreamBeginCapture_v2", "cuStreamEndCapture", "cuMemAllocManaged",
                 "cuGraphInstantiateWithFlags", "cuGraphLaunch", "cuModuleLoadData", "cuLaunchKernelEx",
-                "cuGraphAddKernelNode_v2", "cuGraphExecUpdate_v2"},
+                "cuGraphAddKernelNode_v2", "cuGraphAddNode_v2", "cuGraphExecUpdate_v2"},
     [RUNTIME] = {0, "cudaLaunchKernel_v7000", "cudaMemcpy_v3020", "cudaDeviceSynchronize_v3020", "cudaEventQuery_v3020",
                  "cudaProfilerStart_v4000", "cudaProfilerStop_v4000", "cudaStreamBeginCapture_v10000",
                  "cudaStreamEndCapture_v10000", "cudaMallocManaged_v6000", "cudaGraphInstantiateWithFlags_v11040",
                  "cudaGraphLaunch_v10000", "cudaLibraryLoadData_v12060", "cudaLaunchKernelExC_v11060",
-                 "cudaGraphAddKernelNode_v10000", "cudaGraphExecUpdate_v10020"}};
+                 "cudaGraphAddKernelNode_v10000", "cudaGraphAddNode_v12030", "cudaGraphExecUpdate_v10020"}};
 
 static void (*_Atomic callback)(void *, int, uint32_t, void *);
 static void (*request)(uint8_t **, size_t *, size_t *), (*complete)(void *, uint32_t, uint8_t *, size_t, size_t);
@@ -126,7 +126,7 @@ static void call_with(int result, uint32_t id, void *parameters, Module *module,
     uint64_t data[9] = {[2] = (uintptr_t)parameters, [3] = (uintptr_t)&result, [8] = ++correlation};
     for (int domain = RUNTIME; domain >= DRIVER; domain--) tell(domain, id, data);
     load(module);
-    if (record && (capturing || id == ADD_NODE)) {
+    if (record && (capturing || id == ADD_NODE || id == ADD_ANY_NODE)) {
         memcpy(nodes[node_count], record, RECORD_BYTES);
         tell_of_node(NODE_CREATED, ++node_count, 0);
     } else if (record && enabled && !result) {
@@ -239,7 +239,7 @@ int cuPointerGetAttributes(unsigned count, int *which, uint64_t **values, uint64
 }
 
 /* Launches with a pointer to each value, with one buffer, or with a configuration; or adds a node to the graph. */
-enum { VALUES, BUFFER, CONFIG, NODE };
+enum { VALUES, BUFFER, CONFIG, NODE, ANY_NODE };
 void fake_run(int handle, char *block, size_t size, int how) {
     struct Function *function = &functions[handle];
     void *values[16], *extra[] = {(void *)1, block, (void *)2, &size, 0};
@@ -247,14 +247,14 @@ void fake_run(int handle, char *block, size_t size, int how) {
         values[i] = block + (offset += -offset % function->sizes[i]);
     const uint32_t shape[] = {64, 2, 1, 128, 1, 1, 512};
     void *plain[8] = {function, [6] = how == BUFFER ? 0 : values, how == BUFFER ? extra : 0};
-    void *node[7] = {function, [5] = values}, *adding[] = {0, 0, 0, 0, node};
+    void *any_node[10] = {[2] = function, [7] = values}, **node = any_node + 2, *adding[] = {[4] = node, any_node};
     void *configured[] = {(void *)shape, function, values, 0};
     memcpy(plain + 1, shape, sizeof shape), memcpy(node + 1, shape, sizeof shape);
     _Alignas(8) uint8_t record[RECORD_BYTES] = {10};
     memcpy(record + 52, shape, 24);
     PUT(uint32_t, record, 48, 7), PUT(const void *, record, 104, lasting(function->symbol));
-    void *parameters = how == NODE ? adding : how == CONFIG ? configured : plain;
-    uint32_t id = how == NODE ? ADD_NODE : how == CONFIG ? LAUNCH_EX : LAUNCH;
+    void *parameters = how >= NODE ? adding : how == CONFIG ? configured : plain;
+    uint32_t id = (int[]){LAUNCH, LAUNCH, LAUNCH_EX, ADD_NODE, ADD_ANY_NODE}[how];
     call_with(fake_result, id, parameters, function->module, record, 92);
 }
 

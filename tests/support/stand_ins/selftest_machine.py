@@ -61,6 +61,7 @@ def install_nvidia(folder, zoo, play, **machine):
         for number, kind, value in template.launch
     ]
     (folder / "deep.template").write_bytes(template.report([{**cuda_program.launch(), "pid": 1}]))
+    cuda_machine.write_cubin(zoo / "transpose_tile/before.ncu-rep", folder / "kernel.cubin")
     write_script(folder / "nvcc", python(TOOLS, "compile", folder, "cuda"))
     return _finish(folder, play, "libcuda.so.1", env)
 

@@ -75,7 +75,7 @@ def program():
     if runtime == "cuda":
         upload_with_cuda()
         queue_launches()
-        cuda_program.main([cuda_program.launch(us=KERNEL_US, blocks=BLOCKS, times=launches)], [])
+        cuda_program.main([cuda_program.transpose_of(f"{folder}/kernel.cubin", KERNEL_US, launches)], [])
     else:
         launch = hip_program.launch("transpose(float const*, float*, int)", KERNEL_US, BLOCKS)
         hip_program.main([hip_program.copy(), *[launch] * launches])

@@ -3,19 +3,22 @@
 import json
 import shutil
 from collections.abc import Sequence
+from contextlib import suppress
 from itertools import count
 from pathlib import Path
 
 import pandas as pd
 
+from stallwise.backends.nvidia.binary.launch_file import NAME
+from stallwise.backends.nvidia.binary.sources import keep_sources
 from stallwise.backends.nvidia.cupti.files import numbered, processes_in
 from stallwise.backends.nvidia.cupti.kept import NOTES_SUFFIX, KeptLaunch, kept_launches, same_code
 from stallwise.schemas.capture import BINARIES_PART, TIMELINE_PART
-from stallwise.schemas.errors import CaptureError
+from stallwise.schemas.errors import CaptureError, InputError
 from stallwise.schemas.profile import Profile
 from stallwise.schemas.timeline import NO_ROW
 
-LAUNCH_FILE, CUBIN = "launch.json", "kernel.cubin"
+CUBIN = "kernel.cubin"
 _OLD_DRIVER = "This driver cannot tell a kernel's arguments. That takes driver 550 (CUDA 12.4) or later."
 _GRAPH_CHANGED = (
     "The program changes its CUDA graphs after making them, so the arguments of this kernel's replays are unknown. "
@@ -37,8 +40,8 @@ _AMBIGUOUS = (
 
 def _first_kept(survey: Profile, wanted: Sequence[int], symbol: str, folder: Path) -> tuple[int, KeptLaunch]:
     assert survey.timeline
-    kernel, process_id = survey.launches.loc[wanted[0], ["kernel", "process"]]
-    process = numbered(processes_in(folder / TIMELINE_PART))[int(process_id)]
+    kernel, process_id = survey.launches["kernel"][wanted[0]], int(survey.launches["process"][wanted[0]])
+    process = numbered(processes_in(folder / TIMELINE_PART))[process_id]
     if process.last("no_arguments"):
         raise CaptureError(_OLD_DRIVER)
     ops = survey.timeline.gpu_ops
@@ -72,7 +75,7 @@ def keep_launch(survey: Profile, wanted: Sequence[int], cwd: Path, folder: Path)
     try:
         launch, kept = _first_kept(survey, wanted, symbol, folder)
         cubin = _cubin_of(kept, symbol)
-        grid, block, duration_us = survey.launches.loc[launch, ["grid", "block", "duration_us"]]
+        grid, block, duration_us = (survey.launches[column][launch] for column in ("grid", "block", "duration_us"))
         described = {
             "gpu": survey.device.name,
             "binary": CUBIN,
@@ -87,9 +90,11 @@ def keep_launch(survey: Profile, wanted: Sequence[int], cwd: Path, folder: Path)
         }
         part.mkdir()
         shutil.copyfile(cubin, part / CUBIN)
-        (part / LAUNCH_FILE).write_text(json.dumps(described), encoding="utf-8")
+        (part / NAME).write_text(json.dumps(described), encoding="utf-8")
     except (OSError, ValueError) as error:
         raise CaptureError(
             f"The kernel's binary and arguments could not be stored ({error}). Make room in the store, and call again."
         ) from None
+    with suppress(InputError):  # the reader says what is wrong with a binary
+        keep_sources(part / CUBIN, cwd)
     return launch, part.name
