@@ -49,6 +49,7 @@ class Op:
     waits: tuple[tuple[str, int], ...] = ()  # it waits until each counter is at most this
     fused: bool = False  # a multiply-add
     converts: bool = False  # changes the number format; of kind fp64 when one of the two is FP64
+    packs: bool = False  # only rearranges the bytes of its operands, and may read one that it makes no use of
     closes: str | None = None  # a counter whose instructions so far it gathers into one group, awaited as a whole
     awaited_as: StallKind = "dependency"  # how a wait for its result shows; for a wait, what it waits for
     idles_as: StallKind | None = None  # how its own time shows, if all it does is let time pass

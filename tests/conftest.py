@@ -93,7 +93,7 @@ def structure(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def pairs(tmp_path_factory):
-    """The `before` reports of benchmarks/pairs, from an H100."""
+    """The `before` reports of benchmarks/pairs, from an H100 or H200, and their launch files."""
     return unpacked("pairs", tmp_path_factory)
 
 

@@ -52,7 +52,8 @@ def misaligned_copies(context: KernelContext, model: Model) -> Candidate | None:
         ],
         mechanism="Asynchronous copies start off a line's boundary, so each is split into several passes"
         + (" and fetches sectors that it only partly uses." if in_source else " where it is stored."),
-        fix="Start every row of the source on 128 bytes: pad the leading dimension, and align the base pointer."
+        fix="Start every row of the source on 128 bytes: pad the leading dimension, and align the base pointer. "
+        "Pad the tile's rows only by multiples of 32 bytes, or swizzle them."
         if in_source
         else "Start every copied row on 128 bytes at both ends: lay the tile out with an XOR swizzle in place of "
         "padding.",

@@ -4,10 +4,11 @@ import re
 
 import numpy as np
 
-from stallwise.analysis.code.cfg import targets
+from stallwise.analysis.code.barriers import straggler_weights
+from stallwise.analysis.code.cfg import flow, targets
 from stallwise.analysis.code.source import source_text
 from stallwise.analysis.diagnosis.context import ACCESSES, ARITHMETIC, KernelContext, Rows
-from stallwise.analysis.findings.calibration import hardware
+from stallwise.analysis.findings.calibration import hardware, threshold
 
 # These expand to long sequences that need not use the special-function unit at all.
 _COSTLY_CALL = re.compile(
@@ -73,18 +74,38 @@ def from_loaded_data(context: KernelContext, sources: Rows | None = None) -> Row
 
 
 def accumulates(context: KernelContext, loop: slice) -> bool:
-    """Whether a value that derives from a load in this loop is carried into its next trip."""
-    written: set[str] = set()
-    carried: set[str] = set()
+    """Whether this loop computes a value from what it loads and from that same value of the trip before."""
+    origins: dict[str, frozenset[str]] = {}  # the registers, as the trip found them, from which each now derives
+    computed_with: set[str] = set()
     loaded: set[str] = set()
     for row in range(loop.start, loop.stop):
-        if context.executions[row]:
-            op = context.ops[row]
-            carried |= op.reads - written
-            written |= op.writes
-            derived = (op.kind == "load" and op.space != "constant") or not loaded.isdisjoint(op.reads)
-            loaded = loaded | op.writes if derived else loaded - op.writes
-    return not carried.isdisjoint(loaded)
+        if not context.executions[row]:
+            continue
+        op = context.ops[row]
+        # To fill half of a register, the compiler packs it with whatever the other half held.
+        reads = op.reads - op.writes if op.packs and op.reads != op.writes else op.reads
+        sources = frozenset[str]().union(*(origins.get(name, {name}) for name in reads - op.addressed_by))
+        if op.kind not in ("move", *ACCESSES) and not op.packs:
+            computed_with |= sources
+        origins |= {name: sources.union(origins.get(name, {name}) if op.conditional else ()) for name in op.writes}
+        derived = (op.kind == "load" and op.space != "constant") or not loaded.isdisjoint(op.reads)
+        loaded = loaded | op.writes if derived else loaded - op.writes
+    return any(name in origins[name] for name in loaded & computed_with)
+
+
+def loads_of_a_few_waves(context: KernelContext) -> Rows:
+    """Global loads that a few waves make one after another, while the rest of their block waits at a barrier."""
+    found, loads = np.zeros(len(context.ops), dtype=bool), context.accesses("global", "load")
+    if not (context.code and context.code.complete and context.has("executions")):
+        return found
+    for barrier in np.flatnonzero(context.of_kind("barrier") & (context.executions > 0)).tolist():
+        one_in = np.zeros(len(context.ops))
+        for block, weight in straggler_weights(context.code, barrier).items():
+            one_in[flow(context.code).blocks[block]] = weight
+        own = loads & (one_in >= threshold.ONE_WAVE_IN)
+        if context.executions[own] @ one_in[own] > threshold.FEW_LOADS * context.executions[barrier]:
+            found |= own
+    return found
 
 
 def widens_its_input(context: KernelContext) -> bool:

@@ -49,19 +49,34 @@ def exposed_latency(context: KernelContext, model: Model) -> Candidate | None:
 
 def unpipelined_matrix_loop(context: KernelContext, model: Model) -> Candidate | None:
     """Matrix kernels have few warps on purpose, so the next tile must load while this one is multiplied."""
-    if not context.uses_matrix_units or context.pipe("matrix") >= threshold.BUSY or model.fullest >= fit.QUEUES_FULL:
+    if not context.uses_matrix_units or context.pipe("matrix") >= threshold.BUSY:
         return None
     # Bulk copies have no size. A warp that only issues those waits by design.
-    tiles = context.accesses("global", "load") & (context.access_bytes > 0) & context.in_loop_with("matrix")
+    loop = context.in_loop_with("matrix")
+    tiles = context.accesses("global", "load") & (context.access_bytes > 0) & loop
+    staging = context.accesses("shared", "store") & loop
+    in_registers = context.lane_bytes[tiles & context.rows(lambda op: bool(op.writes))].sum()
+    staged = context.lane_bytes[staging].sum() > threshold.MOST * in_registers > 0
+    if model.fullest >= fit.QUEUES_FULL and not staged:
+        return None
     fault_weights = (context.waits["memory"] + context.waits["barrier"]) * tiles
     part = float(fault_weights.sum()) if context.timed_by_instruction else context.waiting("memory")
     if part < threshold.NOTABLE:
         return None
     kept = np.where(tiles, fit.PIPELINE_KEEPS, 1.0) if context.timed_by_instruction else fit.PIPELINE_KEEPS
+    effect = FixEffect(waits={"memory": kept, "memory_queue": kept, "barrier": kept})
+    if staged:
+        # Asynchronous copies need no store, and the next product starts while this one still runs.
+        overlapped = np.where(loop, fit.ASSUMED_KEEPS, 1.0)
+        effect &= FixEffect(
+            work=np.where(staging, 0.0, 1.0),
+            waits={"matrix": overlapped, "barrier": overlapped},
+            loads={"l1": fit.ASYNC_L1_KEEPS},
+        )
     return Candidate(
         "exposed_latency",
         share=part,
-        effect=FixEffect(waits={"memory": kept, "memory_queue": kept, "barrier": kept}),
+        effect=effect,
         fault_weights=fault_weights,
         evidence=[
             share("$warp time waiting for tiles", part),

@@ -6,6 +6,7 @@ import numpy as np
 
 from stallwise.analysis.diagnosis.candidate import Candidate, metric, share
 from stallwise.analysis.diagnosis.context import KernelContext
+from stallwise.analysis.diagnosis.dataflow import loads_of_a_few_waves
 from stallwise.analysis.diagnosis.model import FixEffect, Model
 from stallwise.analysis.findings.calibration import fit, hardware, threshold
 from stallwise.analysis.roofline.metrics import occupancy_limiter
@@ -29,7 +30,7 @@ def barrier_wait(context: KernelContext, model: Model) -> Candidate | None:
         return None
     # Waiting for a wave whose load is late is memory latency, which no change to the barrier removes.
     late_loads = context.accesses("global", "load") & (context.lanes > threshold.MUCH * context.wave_size)
-    by_row = np.where(late_loads, fit.LATE_LOAD_KEEPS, fit.BARRIER_KEEPS)
+    by_row = np.where(late_loads & ~loads_of_a_few_waves(context), fit.LATE_LOAD_KEEPS, fit.BARRIER_KEEPS)
     kept = by_row if context.timed_by_instruction else fit.ASSUMED_KEEPS
     fault_weights = context.waits["barrier"] * (1 - kept)
     return Candidate(

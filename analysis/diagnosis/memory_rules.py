@@ -11,6 +11,7 @@ from stallwise.analysis.diagnosis.dataflow import (
     from_loaded_data,
     index_arithmetic,
     index_loads,
+    loads_of_a_few_waves,
 )
 from stallwise.analysis.diagnosis.model import FixEffect, Model
 from stallwise.analysis.findings.calibration import fit, hardware, threshold
@@ -26,6 +27,8 @@ def uncoalesced_access(context: KernelContext, model: Model) -> Candidate | None
     counters, plain = context.counters, context.accesses("global", "load", "store")
     ideal = context.column("ideal_global_sectors") * plain
     excess = np.maximum(context.column("global_sectors") * plain - ideal, 0) * ~adjacent_copies(context)
+    few_sectors = context.column("global_sectors") <= threshold.NEAR_BROADCAST * context.executions
+    excess[few_sectors & (model.traffic.asked < context.lane_bytes)] = 0
     if context.has("ideal_global_sectors"):
         ratio = 1 + excess.sum() / ideal.sum() if ideal.any() else 1.0
         asked: float | None = float(model.traffic.asked.sum())
@@ -63,6 +66,21 @@ def uncoalesced_access(context: KernelContext, model: Model) -> Candidate | None
     )
 
 
+def reads_a_halo(context: KernelContext, model: Model) -> bool:
+    """Whether many loads are a stencil's, with adjacent lanes that start where no wider load may."""
+    sectors, ideal = context.column("global_sectors"), context.column("ideal_global_sectors")
+    loads = context.accesses("global", "load") & (context.access_bytes <= hardware.WORD_BYTES)
+    shifted = loads & (sectors > threshold.OFF_BOUNDARY * ideal) & (sectors < threshold.SCATTERED * ideal)
+    # A loop that only streams through a row can step to a boundary first. One that fills a tile cannot.
+    starts = {row: address.first for row, address in model.traffic.addresses.items() if loads[row]}
+    touched, fills_tile = set(starts.values()), context.accesses("shared", "store")
+    for row in np.flatnonzero(shifted & context.in_loop).tolist():
+        size = int(context.access_bytes[row])
+        beside_another = row in starts and not touched.isdisjoint((starts[row] - size, starts[row] + size))
+        shifted[row] = beside_another or fills_tile[context.innermost_loop(row) or row].any()
+    return bool(context.executions[shifted].sum() > threshold.NOTABLE * context.executions[loads].sum())
+
+
 def narrow_access(context: KernelContext, model: Model) -> Candidate | None:
     indices = index_loads(context)
     plain = context.accesses("global", "load", "store") & (context.access_bytes > 0) & ~indices
@@ -71,8 +89,10 @@ def narrow_access(context: KernelContext, model: Model) -> Candidate | None:
     spread = model.traffic.asked >= threshold.MOST * context.executions * context.wave_size * context.access_bytes
     gathers = from_loaded_data(context, context.of_kind("load") & ~indices) & context.of_kind("load")
     narrow = plain & coalesced & (spread | (not context.has("ideal_global_sectors"))) & ~gathers
-    narrow &= (context.access_bytes <= hardware.WORD_BYTES) & ~adjacent_copies(context)
+    narrow &= (context.access_bytes <= hardware.WORD_BYTES) & ~adjacent_copies(context) & ~loads_of_a_few_waves(context)
     if context.executions[narrow].sum() <= threshold.MOST * context.executions[plain].sum():
+        return None
+    if reads_a_halo(context, model):
         return None
     width = float(np.average(context.access_bytes[narrow], weights=context.executions[narrow]))
     starts = model.loads.get("block_starts", 0)
@@ -88,11 +108,16 @@ def narrow_access(context: KernelContext, model: Model) -> Candidate | None:
     part = float(context.blamed[narrow | indices].sum())
     if part < threshold.NOTABLE and max(starts, model.loads.get("load_store", 0)) < threshold.BUSY:
         return None
+    # Threads that meet at barriers stay as many. Where each already loads several values in one trip, none is saved.
+    waves, meets = context.counters.waves or 0, context.executions[context.of_kind("barrier")].any()
+    batched = context.executions[narrow & context.of_kind("load")].sum() >= fit.LOADS_IN_FLIGHT * waves > 0
+    trips_kept = float(np.clip(waves / max(model.round_trips, 1), kept, 1)) if meets and batched else kept
     return Candidate(
         "narrow_access",
         share=part,
         effect=FixEffect(
             work=np.where(once_for_all, kept, 1.0),
+            waits={"memory": np.where(narrow, trips_kept / kept, 1.0)},
             loads={"l1": fit.WIDE_L1_KEEPS if streams else 1.0, "block_starts": kept},
         ),
         fault_weights=context.blamed_or_run * narrow,

@@ -35,6 +35,7 @@ IDLENESS_RULES: tuple[Rule, ...] = (
     latency_rules.serial_scalar_loads,
     launch_rules.low_occupancy,
     structure_rules.low_work_per_thread,
+    structure_rules.one_cell_per_thread,
     launch_rules.barrier_wait,
     copy_rules.narrow_copies,
     memory_rules.narrow_access,

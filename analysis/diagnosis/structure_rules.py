@@ -9,8 +9,9 @@ from stallwise.analysis.diagnosis.candidate import Candidate, metric, share
 from stallwise.analysis.diagnosis.context import KernelContext, Rows
 from stallwise.analysis.diagnosis.dataflow import accumulates, bookkeeping, from_loaded_data
 from stallwise.analysis.diagnosis.launch_rules import room_for_waves
-from stallwise.analysis.diagnosis.memory_rules import uncoalesced_access
+from stallwise.analysis.diagnosis.memory_rules import reads_a_halo, uncoalesced_access
 from stallwise.analysis.diagnosis.model import FixEffect, Model
+from stallwise.analysis.diagnosis.reuse_rules import loads_for_each_use
 from stallwise.analysis.findings.calibration import fit, hardware, threshold
 
 
@@ -33,7 +34,8 @@ def _rows_stay_cached(context: KernelContext, model: Model) -> bool:
 
 
 def thread_per_row(context: KernelContext, model: Model) -> Candidate | None:
-    scattered = uncoalesced_access(context, model)
+    # A matrix kernel has few warps on purpose, and a thread's row in its epilogue is a small part of its work.
+    scattered = None if context.uses_matrix_units else uncoalesced_access(context, model)
     if not (scattered and scattered.effect and scattered.fault_weights is not None and context.counters.waves):
         return None
     rows = _walks_along(context, model) & (scattered.fault_weights > 0)
@@ -113,5 +115,39 @@ def low_work_per_thread(context: KernelContext, model: Model) -> Candidate | Non
         triton_fix="Give each program a larger block, or a loop over several, and reduce once at the end.",
         keywords=["thread coarsening", "grid-stride loop", "algorithm cascading"],
         absorbs=("narrow_access",),
+        restructures=True,
+    )
+
+
+def one_cell_per_thread(context: KernelContext, model: Model) -> Candidate | None:
+    """A stencil with too few bytes in flight. Its halo rules out wider loads, but not more of them."""
+    waves, resident = context.counters.waves, context.resident_blocks
+    if not (waves and resident) or model.round_trips > threshold.WASTE * waves or model.fill < threshold.FEW_WAVES:
+        return None
+    items = min(fit.ITEMS_PER_THREAD, (context.blocks or 0) / resident)
+    # Where cells share much, the same fix is named for that.
+    if items < fit.LOADS_IN_FLIGHT or not reads_a_halo(context, model) or loads_for_each_use(context, model):
+        return None
+    loads = context.accesses("global", "load")
+    return Candidate(
+        "low_work_per_thread",
+        share=float(context.blamed[loads].sum()) * (1 - 1 / items),
+        effect=FixEffect(
+            work=np.where(bookkeeping(context), fit.ASSUMED_KEEPS, 1.0),
+            waits=dict.fromkeys(("memory", "barrier"), 1 / items),
+            loads={"block_starts": 1 / items, "l2": fit.STRIP_L2_KEEPS},
+        ),
+        fault_weights=context.blamed_or_run * loads,
+        evidence=[
+            metric("loads by each thread", float(context.executions[loads].sum()) / waves, "loads"),
+            share("$warp time caused by these loads", float(context.blamed[loads].sum())),
+            metric("rounds of blocks", (context.blocks or 0) / resident, "rounds"),
+        ],
+        mechanism="Each thread waits for one cell's neighbours and then ends, so too few bytes are in flight. The "
+        "halo is off the 16-byte boundaries, so its loads cannot be made wider.",
+        fix="Give each thread a strip of 4 to 8 cells, in an unrolled loop over fewer blocks, so that their loads are "
+        "under way together and neighbouring cells share them.",
+        triton_fix="Give each program a larger block of cells, with the same num_warps.",
+        keywords=["thread coarsening", "stencil", "register blocking"],
         restructures=True,
     )

@@ -8,7 +8,7 @@ from pathlib import Path
 import pandas as pd
 
 from stallwise.backends.nvidia.formulas import formula
-from stallwise.backends.nvidia.metrics.counters import read_device, translate
+from stallwise.backends.nvidia.metrics.counters import SECTOR_BYTES, read_device, translate
 from stallwise.backends.nvidia.metrics.stalls import STALL_KINDS
 from stallwise.backends.nvidia.sass import decode
 from stallwise.schemas.counters import Counters
@@ -31,6 +31,8 @@ INSTRUCTION_METRICS = {  # by column; the later names are those of 2020
 }
 NO_PASSES = "it ran 0 replay passes, and then repeats an earlier launch's figures"
 NAMES_SHOWN = 3
+NEAR_BROADCAST_SECTORS = 2  # a request
+MOSTLY_DISTINCT = 0.7  # of the bytes that lanes ask for; above it, the two counts may differ for other reasons
 Values = Mapping[str, float | str]
 
 
@@ -93,6 +95,30 @@ def build_profile(path: Path, launches: list[Launch]) -> Profile:
     if any(each.kernel == "graph" for each in launches):
         notes.append("`graph` is a whole CUDA graph. Capture with --graph-profiling node to see the kernels in it.")
     return Profile(read_device(launches[0].read_values()), table, measurements, notes=notes)
+
+
+def without_repeats(columns: pd.DataFrame, bytes_per_sector: float | None) -> pd.DataFrame:
+    """Lowers the ideal sectors of loads to the distinct bytes that they ask for.
+
+    ncu's ideal counts an address once for each lane that asks for it. Its bytes per sector count it once, but only for
+    all loads together, so the difference is spread over the loads that can hide it.
+    """
+    if not bytes_per_sector or not {"executions", "lanes", "global_sectors", "ideal_global_sectors"} <= {*columns}:
+        return columns
+    ops = [decode(text, None) for text in columns["isa"]]
+    width = pd.Series([(op.access_bytes or 0) * (op.kind == "load" and bool(op.writes)) for op in ops], columns.index)
+    sectors, runs = columns["global_sectors"] * (width > 0), columns["executions"]
+    can_hide = sectors > NEAR_BROADCAST_SECTORS * runs
+    asked = columns["lanes"] * width
+    used = asked.clip(upper=sectors * SECTOR_BYTES)
+    # Of the other loads, those whose lanes share are taken to use the least that they can, which overstates nothing.
+    others = used.where(asked <= used, sectors * width)[~can_hide].sum()
+    distinct = sectors.sum() * bytes_per_sector - others
+    if not 0 < distinct < MOSTLY_DISTINCT * used[can_hide].sum():
+        return columns
+    ideal = columns["ideal_global_sectors"]
+    lowered = (ideal * distinct / used[can_hide].sum()).clip(lower=runs).clip(upper=ideal)
+    return columns.assign(ideal_global_sectors=ideal.where(~can_hide, lowered.round()))
 
 
 def build_code(columns: pd.DataFrame, stalls: pd.DataFrame, interval: str | None = None) -> Disassembly:

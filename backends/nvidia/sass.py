@@ -76,6 +76,7 @@ def _decode(text: str) -> Op:
         waits=_waits(line),
         fused=name in opcodes.FUSED and kind != "move",
         converts=kind == "convert" or opcodes.KINDS.get(name) == "convert",
+        packs=name == "PRMT",
         closes=closes,
         awaited_as=_awaited_as(line, kind),
         special_unit=opcodes.KINDS.get(name) == "special",

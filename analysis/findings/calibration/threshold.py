@@ -26,6 +26,7 @@ ALL_UNITS_WORK = 0.87
 FEW_WAVES = 0.4  # of the warp slots of the whole GPU
 LOW_OCCUPANCY = 0.55
 SMALL_BLOCK_WAVES = 2
+ONE_WAVE_IN = 4  # of a block; work that is left to so few is serial
 TAIL_ROUNDS = 8  # with more rounds of blocks than this, the last one does not matter
 SHORT_LAUNCH_US = 5.0
 MIN_LAUNCHES_FOR_GAPS = 20
@@ -33,6 +34,8 @@ MIN_LAUNCHES_FOR_GAPS = 20
 # Accesses
 WASTE = 1.2  # times the bytes that are needed
 SCATTERED = 2  # times the sectors that are needed
+OFF_BOUNDARY = 1.1  # times the sectors that are needed, by adjacent lanes that start within a sector
+NEAR_BROADCAST = 2  # sectors a request; so few that lanes share are no fault, wherever they lie
 CACHED_REREADS = 4  # times that a value is loaded; a cache serves fewer at little cost
 MOST_PASSES = 8  # over a row by its own thread
 LONG_ROW = 16  # accesses by one thread

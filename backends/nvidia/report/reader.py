@@ -21,6 +21,7 @@ from stallwise.backends.nvidia.launches import (
     Values,
     build_code,
     build_profile,
+    without_repeats,
 )
 from stallwise.backends.nvidia.metrics.counters import only_timed
 from stallwise.backends.nvidia.report.container import PlainReport
@@ -29,6 +30,7 @@ from stallwise.schemas.errors import DamagedError, InputError
 from stallwise.schemas.profile import Disassembly, Frame, Profile
 
 _STALL_PREFIX = "smsp__pcsamp_warps_issue_stalled_"
+_BYTES_PER_SECTOR = "smsp__sass_average_data_bytes_per_sector_mem_global_op_ld.ratio"
 _SIGNS_OF_CODE = ("inst_executed", "smsp__pcsamp_sample_count", _STALL_PREFIX + "selected")
 
 T = TypeVar("T")
@@ -137,6 +139,7 @@ class _Action:
         columns["address"] = pd.Series(list(listing), dtype=object)
         columns["isa"] = list(listing.values())
         columns["frames"] = pd.Series(self.frames(list(listing)), dtype=object)
+        columns = without_repeats(columns, self.number(_BYTES_PER_SECTOR))
         interval = self.number("smsp__pcsamp_interval_cycles")
         code = build_code(columns, table(stalls), f"{interval:.0f} cycles" if interval else None)
         code.sources = {name: text for name, text in dict(self.action.source_files()).items() if text}
