@@ -81,6 +81,7 @@ class Counters(FiniteModel):
     """What was counted over one launch. A percentage is of the peak over the whole launch."""
 
     derived: bool = False  # not counted: worked out from the binary and its arguments, with modelled loads
+    underived: list[str] = []  # what could not be worked out, with its place; loads are then the least they can be
     clock_mhz: float | None = None
     peak_gbps: float | None = None  # at this launch's memory clock, where that was measured
 

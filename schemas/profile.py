@@ -49,6 +49,7 @@ INSTRUCTION_COLUMNS: dict[str, type] = {
 }
 # What evaluating a binary tells beyond what a profiler counts. Bytes are in whole sectors, over the whole launch.
 DERIVED_COLUMNS: dict[str, type] = {
+    "pipe": object,  # the Pipe that it keeps busy, if any
     "requests": float,  # executions in which some lane takes part
     "slowest_requests": float,  # had each wave made as many as the busiest of its block
     "lines": float,  # of 128 bytes, that global requests touch
@@ -96,7 +97,6 @@ class Derivation:
 
     arch: str  # that the binary was compiled for
     columns: pd.DataFrame  # see DERIVED_COLUMNS; the rows are those of the instructions
-    unknown: list[str]  # what could not be worked out, and why
     busiest_block: float = 1.0  # its instructions, over those of the average block
 
 

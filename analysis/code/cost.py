@@ -18,7 +18,9 @@ def collected(code: Disassembly, name: str) -> bool:
 
 
 def gross_cost(code: Disassembly) -> Floats:
-    """Traced cycles, or else samples."""
+    """Traced or modelled cycles, or else samples."""
+    if code.derivation:
+        return column(code, "modelled_cycles")
     return column(code, "latency_cycles" if collected(code, "latency_cycles") else "samples")
 
 

@@ -49,6 +49,9 @@ class KernelContext:
     def has(self, name: str) -> bool:
         return self.code is not None and collected(self.code, name)
 
+    def unknown(self, name: str) -> Rows:
+        return self.code.instructions[name].isna().to_numpy() if self.code else np.zeros(0, dtype=bool)
+
     def rows(self, test: Callable[[Op], bool]) -> Rows:
         return np.fromiter(map(test, self.ops), dtype=bool, count=len(self.ops))
 
@@ -79,9 +82,8 @@ class KernelContext:
     @cached_property
     def lanes(self) -> Floats:
         """Where they were not counted, all lanes."""
-        return (
-            self.column("active_lanes") if self.has("active_lanes") else np.full(len(self.ops), self.wave_size, float)
-        )
+        unknown = self.unknown("active_lanes") & (self.executions > 0) if self.has("active_lanes") else True
+        return np.where(unknown, self.wave_size, self.column("active_lanes"))
 
     @cached_property
     def access_bytes(self) -> Floats:

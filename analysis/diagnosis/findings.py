@@ -52,6 +52,10 @@ def _matters(weighed: _Weighed, context: KernelContext) -> bool:
 
 def _weigh(rules: tuple[Rule, ...], context: KernelContext, model: Model) -> list[_Weighed]:
     candidates = [found for rule in rules if (found := rule(context, model))]
+    if context.counters.derived and context.counters.instructions is None:
+        # Shares of instructions are then of those that are known, which may hold little of the time.
+        for each in candidates:
+            each.share *= 1 if each.fault_weights is None else 1 - context.waiting("other")
     return [_Weighed(each, model.speedup(each.effect) if each.effect else None) for each in candidates]
 
 
@@ -155,14 +159,33 @@ def _finding(context: KernelContext, weighed: _Weighed, bound: float | None) -> 
         max_speedup=round(bound, 2) if bound and (speedup or candidate.cause == UNEXPLAINED) else None,
         program_speedup=round(1 / (1 - time_share * (1 - 1 / speedup)), 3) if speedup and time_share else None,
         costs_precision=candidate.costs_precision or None,
-        basis="measured" if candidate.measured else "inferred",
+        basis="measured" if candidate.measured and not context.counters.derived else "inferred",
     )
     _place(context, candidate, finding)
     return finding
 
 
+def _not_derived(context: KernelContext, model: Model) -> list[str]:
+    if not context.counters.underived:
+        return [] if model.loads else [f"Inside {context.subject.name}: no gain, and no roof, can be told."]
+    hidden = {
+        "divergence": context.unknown("executions"),
+        "uncoalesced_access, poor_reuse": context.unknown("global_sectors") & context.accesses("global"),
+        "bank_conflict": context.unknown("shared_passes") & context.accesses("shared"),
+        "atomic_contention": context.unknown("global_sectors") & context.accesses("global", "atomic"),
+    }
+    causes = "".join(f"{cause}, " for cause, rows in hidden.items() if rows.any())
+    gains = "" if model.loads else " No gain can be estimated."
+    return [
+        f"Inside {context.subject.name}: the binary cannot tell {causes}{'or ' * bool(causes)}whether it is at a roof, "
+        f"because of {'; '.join(context.counters.underived)}.{gains} Counters from ncu can."
+    ]
+
+
 def _not_assessed(context: KernelContext, model: Model) -> list[str]:
     counters = context.counters
+    if counters.derived:
+        return _not_derived(context, model)
     unknown = {
         "uncoalesced_access": not context.has("ideal_global_sectors") and counters.load_efficiency_pct is None,
         "bank_conflict": not context.has("ideal_shared_passes") and counters.shared_conflict_passes is None,

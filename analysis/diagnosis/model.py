@@ -13,7 +13,8 @@ from stallwise.analysis.code.cost import Floats
 from stallwise.analysis.diagnosis.context import ACCESSES, KernelContext, Rows
 from stallwise.analysis.diagnosis.dataflow import memory_round_trips
 from stallwise.analysis.diagnosis.traffic import Traffic
-from stallwise.analysis.findings.calibration import fit, threshold
+from stallwise.analysis.findings.calibration import fit, hardware, threshold
+from stallwise.analysis.roofline.position import OVER_PEAK_PCT
 from stallwise.analysis.roofline.stop import ATTAINABLE_BANDWIDTH, RAMP_US
 from stallwise.schemas.counters import StallKind
 from stallwise.schemas.isa import OpKind
@@ -71,7 +72,7 @@ class Model:
     def loads(self) -> dict[str, float]:
         """How busy each unit is while the kernel runs, from 0 to 1. Empty when that is unknown."""
         context, counters, time = self._context, self._context.counters, self._context.time_us
-        dram = context.roofline.bandwidth_pct
+        dram = self._dram_pct
         if not time or dram is None or (counters.sm_throughput_pct is None and not counters.pipes_pct):
             return {}
         shares = {
@@ -87,12 +88,19 @@ class Model:
             (start_cycles := context.traits.block_start_cycles)
             and context.blocks
             and context.device.units
-            and counters.clock_mhz
+            and (clock := context.device.max_clock_mhz if counters.derived else counters.clock_mhz)
         ):
-            shares["block_starts"] = (
-                100 * context.blocks * start_cycles / (context.device.units * counters.clock_mhz * time)
-            )
+            shares["block_starts"] = 100 * context.blocks * start_cycles / (context.device.units * clock * time)
         return {unit: min(share / 100 / self._running, 1.0) for unit, share in shares.items() if share is not None}
+
+    @property
+    def _dram_pct(self) -> float | None:
+        roofline, least = self._context.roofline, self._context.counters.least_dram_bytes
+        if least is None or not (roofline.time_us and roofline.peak_gbps):
+            return roofline.bandwidth_pct
+        pct = 100 * least / roofline.time_us / roofline.peak_gbps / 1e3
+        # More than DRAM can deliver has come from a warm L2.
+        return pct / hardware.L2_OVER_DRAM if pct > OVER_PEAK_PCT else pct
 
     @property
     def _running(self) -> float:
@@ -102,6 +110,8 @@ class Model:
     def busy_units(self) -> float:
         """The share of the units that have work, leaving the launch's start and end aside."""
         measured, time = self._context.counters.gpu_utilization_pct, self._context.time_us
+        if measured and self._context.counters.derived:
+            return measured / 100
         if measured and time:
             return min(measured / 100 / max(1 - fit.IDLE_AT_THE_ENDS_US / time, fit.LEAST_RUNNING), 1.0)
         blocks, units = self._context.blocks, self._context.device.units
@@ -167,9 +177,12 @@ class Model:
         memory = context.waiting("memory")
         # Reading a thread's index shares the queue of shared memory, and is all but free without it.
         shared_left = np.where(context.of_kind("move"), 0.0, fit.UNQUEUED_KEEPS) if context.code else fit.UNQUEUED_KEEPS
+        # At a barrier, the wait for other waves' arithmetic is as long at any load.
+        by_row = np.where(context.of_kind(*ACCESSES), fit.UNQUEUED_KEEPS, 1.0)
+        barrier_left = by_row if context.timed_by_instruction else fit.UNQUEUED_KEEPS
         left = {
             **dict.fromkeys(_QUEUES, 0.0),
-            "barrier": fit.UNQUEUED_KEEPS,
+            "barrier": self._scaled(context.waits["barrier"], barrier_left),
             "memory": min(self._memory_latency / memory, 1.0) if memory else 1.0,
             "shared_memory": self._scaled(context.waits["shared_memory"], shared_left),
         }

@@ -11,6 +11,8 @@ from stallwise.analysis.roofline.stop import IF_NEEDED, memory_share, roof_fille
 
 def _memory_us(context: KernelContext, traffic: Traffic) -> float | None:
     needed, peak = traffic.needed_bytes, context.roofline.peak_gbps
+    if needed is None and context.counters.derived and context.counters.instructions:
+        needed = context.counters.least_dram_bytes
     if needed is None or not peak:
         return None
     return needed / peak / 1e3 / (hardware.L2_OVER_DRAM if needed <= (context.device.l2_bytes or 0) else 1)
@@ -40,7 +42,7 @@ def max_speedup(context: KernelContext, traffic: Traffic, candidates: list[Candi
 def bound_assumes(context: KernelContext, traffic: Traffic) -> str | None:
     """Where bytes set the bound, and some of them may be re-reads."""
     memory_us = _memory_us(context, traffic)
-    reads = context.counters.read_bytes != 0
+    reads = context.counters.read_bytes != 0 and not context.counters.derived
     unproved = memory_us and reads and memory_us >= _compute_us(context) and not traffic.footprint_known
     return IF_NEEDED if unproved else None
 
@@ -59,7 +61,7 @@ def _compute_share(context: KernelContext) -> float:
 
 def roof_reached(context: KernelContext, traffic: Traffic) -> Candidate | None:
     compute, roofline = _compute_share(context), context.roofline
-    if not (roof := roof_filled(roofline, traffic.needed_share, compute)):
+    if context.counters.underived or not (roof := roof_filled(roofline, traffic.needed_share, compute)):
         return None
     if roof == "memory":
         return Candidate(

@@ -31,7 +31,13 @@ class Traffic:
         """Bulk copies and textures move bytes that no instruction's sectors show, and SASS can be undecodable."""
         context = self.context
         unsized = (context.accesses("global") | context.accesses("texture")) & (context.access_bytes == 0)
-        return context.has("ideal_global_sectors") and context.decoded and not context.executions[unsized].any()
+        counted = not context.unknown("ideal_global_sectors")[context.accesses("global")].any()
+        return (
+            context.has("ideal_global_sectors")
+            and counted
+            and context.decoded
+            and not context.executions[unsized].any()
+        )
 
     @cached_property
     def addresses(self) -> dict[int, Address]:
@@ -122,7 +128,7 @@ class Traffic:
         if counters.read_bytes is None:
             return None
         distinct = self._distinct(self.context.accesses("global", "load", "atomic"))
-        return min(counters.read_bytes, distinct, counters.allocated_bytes or np.inf)
+        return min(counters.read_bytes, distinct, counters.distinct_read_bytes or counters.allocated_bytes or np.inf)
 
     @cached_property
     def needed_bytes(self) -> float | None:
@@ -152,5 +158,7 @@ class Traffic:
     @property
     def footprint_known(self) -> bool:
         """The needed bytes account for all that is allocated, so none of them can be a re-read in disguise."""
+        if self.context.counters.distinct_read_bytes is not None:
+            return True
         allocated = self.context.counters.allocated_bytes
         return bool(allocated and allocated - hardware.RUNTIME_BYTES <= threshold.WASTE * (self.needed_bytes or 0))

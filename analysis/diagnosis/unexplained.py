@@ -23,7 +23,7 @@ _USES_OF_TIME: dict[str, tuple[tuple[StallKind, ...], str]] = {
 
 
 def unexplained_time(context: KernelContext, model: Model, bound: float | None) -> Candidate | None:
-    if not (bound and model.loads and context.time_us) or bound <= threshold.HEADROOM:
+    if context.counters.underived or not (bound and model.loads and context.time_us) or bound <= threshold.HEADROOM:
         return None
     if context.time_us * (1 - 1 / bound) < threshold.LEAST_SAVED_US:
         return None

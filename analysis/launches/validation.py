@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from stallwise.analysis.caching import once_each
+from stallwise.analysis.derived import with_models
 from stallwise.analysis.intervals import Busy
 from stallwise.analysis.launches.names import is_collective
 from stallwise.analysis.launches.selection import ranking
@@ -103,6 +104,7 @@ def _checked_measurement(measured: Measurement, device: Device) -> Measurement:
 
 def checked(profile: Profile) -> Profile:
     """Counters are still read, and checked, only when they are asked for."""
+    profile = with_models(profile)
     launches, each_us = profile.launches, profile.launches["duration_us"] / profile.launches["calls"]
     timeline = profile.timeline
     if (wrong := (each_us <= 0) | (endless := each_us >= LONGEST_LAUNCH_US)).any():

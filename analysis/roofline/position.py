@@ -161,7 +161,8 @@ def _bottleneck(limiter: Limiter | None, position: RooflinePoint, counters: Coun
     if limiter:
         return "memory" if limiter in MEMORY_UNITS else "compute"
     compute_known = position.compute_pct is not None or counters.sm_throughput_pct is not None
-    return "latency" if compute_known and position.bandwidth_pct is not None else None
+    all_known = bool(counters.pipes_pct) and not counters.underived if counters.derived else compute_known
+    return "latency" if all_known and position.bandwidth_pct is not None else None
 
 
 def _roofline_pct(position: RooflinePoint, counters: Counters) -> float | None:

@@ -36,6 +36,7 @@ class Rating(_Figures):
     clock_mhz: float
     matrix_clock_mhz: float | None = None
     gbps: float
+    l2_mib: int | None = None
     needs: dict[Unit, dict[DataType, str]] = {}
 
     def rated_clock_mhz(self, unit: Unit, dtype: DataType) -> float:
@@ -49,6 +50,19 @@ class Architecture(_Figures):
 
     families: list[str] = []
     paired: bool = False
+
+
+class Residency(BaseModel):
+    """What one unit of an architecture holds at once."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    names: list[str]
+    waves: int
+    blocks: int
+    shared_kib: int
+    reserved_shared_bytes: int = 1024  # for each block
+    l1_kib: int  # with the shared memory
 
 
 def _entries(file: str, key: str) -> list[dict[str, Any]]:
@@ -68,4 +82,10 @@ def ratings() -> list[Rating]:
 @cache
 def architectures() -> dict[str | None, Architecture]:
     listed = [Architecture(**entry) for entry in _entries("architectures.toml", "architecture")]
+    return {name: each for each in listed for name in each.names}
+
+
+@cache
+def residencies() -> dict[str | None, Residency]:
+    listed = [Residency(**entry) for entry in _entries("architectures.toml", "residency")]
     return {name: each for each in listed for name in each.names}

@@ -298,9 +298,9 @@ def _elect(x: Sources) -> Results:
     return first.repeat(len(LANES)), (first[:, None] == LANES).ravel()
 
 
-def _await_barrier(x: Sources) -> Results:
-    """Polling is waiting, not work, so it counts once."""
-    if not x.has("PHASECHK"):
+def _poll(x: Sources) -> Results:
+    """Polling a barrier, or for registers, is waiting and not work, so it succeeds at once."""
+    if not x.has("PHASECHK", "TRY_ALLOC"):
         raise Unknown
     return None, one(True)
 
@@ -347,7 +347,7 @@ MEANINGS: dict[str, Meaning] = {
     **dict.fromkeys(("VOTE", "VOTEU"), _vote),
     "SHFL": _shuffle,
     "ELECT": _elect,
-    "SYNCS": _await_barrier,
+    **dict.fromkeys(("SYNCS", "USETMAXREG"), _poll),
 }
 
 

@@ -1,5 +1,6 @@
 """What each SASS opcode is, from Volta to Blackwell."""
 
+from stallwise.schemas.counters import Pipe
 from stallwise.schemas.isa import OpKind, Space
 
 _BY_KIND: dict[OpKind, str] = {
@@ -38,6 +39,21 @@ _BY_SPACE: dict[Space, str] = {
 }
 KINDS = {name: kind for kind, names in _BY_KIND.items() for name in names.split()}
 SPACES = {name: space for space, names in _BY_SPACE.items() for name in names.split()}
+# The pipe that an opcode keeps busy: by its name, or else by its kind. Uniform opcodes have a pipe that is never full.
+PIPES: dict[str, Pipe] = {
+    **dict.fromkeys(("IMAD", "IMUL", "IDP", "VIADD"), "fp32"),
+    **dict.fromkeys(("FMNMX", "MOV", "F2FP", "I2FP", "P2R", "R2P", "CS2R"), "integer"),
+    **dict.fromkeys(("MUFU", "F2F", "F2I", "I2F", "FRND", "FLO", "POPC", "BREV"), "special"),
+    "SHFL": "load_store",
+    **{name: "load_store" for name, space in SPACES.items() if space != "constant"},
+}
+PIPES_OF_KINDS: dict[OpKind, Pipe] = {
+    "fp32": "fp32",
+    "fp16": "fp16",
+    "fp64": "fp64",
+    "integer": "integer",
+    "matrix": "matrix",
+}
 
 # Results that take a varying time without leaving the SM, and so are awaited on the short scoreboard.
 SHORT_SCOREBOARD = frozenset(

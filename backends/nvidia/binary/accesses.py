@@ -71,17 +71,13 @@ def _place(text: str, space: Space, is_long: bool) -> Place | None:
     parts = [operand(part) for part in text.split("+")]
     if not all(each.register or each.number is not None for each in parts):
         return None
-    marked = ".64" in text
-    terms = tuple(
-        (
-            each,
-            ".64" in each.text or (is_long and not marked and ".U32" not in each.text),
-            int(scale[1]) if scale else 1,
-        )
-        for each in parts
-        if each.register and ((scale := _SCALE.search(each.text)) or True)
-    )
-    return Place(space, terms, sum(each.number or 0 for each in parts))
+    terms = []
+    for each in parts:
+        if each.register:
+            unmarked_long = is_long and ".64" not in text and ".U32" not in each.text
+            scale = _SCALE.search(each.text)
+            terms.append((each, ".64" in each.text or unmarked_long, int(scale[1]) if scale else 1))
+    return Place(space, tuple(terms), sum(each.number or 0 for each in parts))
 
 
 def access_of(instruction: Instruction, op: Op) -> Access | None:
@@ -125,6 +121,21 @@ def global_costs(addresses: Values, active: Values, size: int) -> dict[str, Valu
     }
 
 
+def copy_costs(addresses: Values, active: Values) -> dict[str, Values]:
+    """As measured on Hopper, for an asynchronous copy of 16 bytes a lane.
+
+    It bypasses L1, so only a pair of lanes can share a sector. Each eight lanes take a pass for every line that they
+    read, and another if a pair is split.
+    """
+    pairs, eights = (_sorted(addresses.reshape(len(active), -1, n), active.reshape(len(active), -1, n)) for n in (2, 8))
+    sectors = _firsts(pairs, SECTOR_BYTES).sum(axis=2)
+    split = (sectors > 1).reshape(*eights.shape[:2], -1).any(axis=2)
+    return {
+        "global_sectors": sectors.sum(axis=1),
+        "copy_passes": (_firsts(eights, LINE_BYTES).sum(axis=2) + split).sum(axis=1),
+    }
+
+
 def local_costs(addresses: Values, active: Values, size: int) -> dict[str, Values]:
     """The words of a warp's lanes are interleaved, so lanes that use the same variable are adjacent."""
     interleaved = (addresses & WORD) // WORD_BYTES * LINE_BYTES + LANES * WORD_BYTES
@@ -135,11 +146,7 @@ def local_costs(addresses: Values, active: Values, size: int) -> dict[str, Value
 def _bank_passes(addresses: Values, active: Values, size: int, groups: int, atomic: bool) -> tuple[Values, Values]:
     """Each group of lanes is served by itself, and takes as many passes as its fullest bank has words."""
     width = max(size, WORD_BYTES)
-    ordered = (
-        _sorted(addresses, active).reshape(-1, len(LANES))
-        if groups == 1
-        else _sorted(addresses.reshape(-1, len(LANES) // groups), active.reshape(-1, len(LANES) // groups))
-    )
+    ordered = _sorted(addresses.reshape(-1, len(LANES) // groups), active.reshape(-1, len(LANES) // groups))
     counted = ordered != _NOWHERE if atomic else _firsts(ordered, width)
     banks = BANKS * WORD_BYTES // width
     keys = (ordered // width % banks + banks * np.arange(len(ordered))[:, None])[counted]

@@ -6,12 +6,14 @@ from math import prod
 
 import numpy as np
 
+from stallwise.backends.nvidia import opcodes
+from stallwise.backends.nvidia.binary.accesses import LINE_BYTES, SECTOR_BYTES
 from stallwise.backends.nvidia.binary.evaluation import MAX_WORK, ON_DATA, Evaluation, Plan
 from stallwise.backends.nvidia.binary.footprint import Footprint
 from stallwise.backends.nvidia.binary.program import Program
 from stallwise.backends.nvidia.binary.registers import Launch
 from stallwise.backends.nvidia.binary.sampling import Sample, sample
-from stallwise.backends.nvidia.operands import Values
+from stallwise.backends.nvidia.operands import Instruction, Values
 from stallwise.schemas.isa import Space
 from stallwise.schemas.units import first_few
 
@@ -127,6 +129,14 @@ def _most_executions(program: Program, evaluation: Evaluation, executions: Value
     return most
 
 
+def _operand_passes(instruction: Instruction) -> float:
+    """Four warps read a product's operands straight from shared memory, 32 bytes for each row and each column."""
+    if instruction.name not in opcodes.WARPGROUP_MATRIX:
+        return 0
+    rows, columns, _ = map(int, next(each for each in instruction.modifiers if "x" in each).split("x"))
+    return (columns + rows * ("desc" in instruction.sources[0].text)) * SECTOR_BYTES / LINE_BYTES / 4
+
+
 def count(program: Program, launch: Launch, allocations: list[tuple[int, int]]) -> Counts:
     sampled = _sampled(Plan(program), launch)
     unknown, executions = sampled.evaluation.unknown, sampled.total("executions")
@@ -143,6 +153,9 @@ def count(program: Program, launch: Launch, allocations: list[tuple[int, int]]) 
         **{name: np.zeros(len(executions)) for name in _FOOTPRINT},
         **_footprint(program, launch, sampled, allocations).columns([loads, stores]),
     }
+    operand_passes = columns["requests"] * [_operand_passes(each) for each in program.instructions]
+    columns["shared_passes"] = np.maximum(columns["shared_passes"], sampled.total("copy_passes")) + operand_passes
+    columns["ideal_shared_passes"] += operand_passes
     columns = {name: np.round(values) for name, values in columns.items()}
     guarded = [
         (row, place.space) for row in unknown.guards & program.accesses.keys() for place in program.accesses[row].places

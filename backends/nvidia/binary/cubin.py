@@ -15,9 +15,9 @@ INSTRUCTION_BYTES = 16
 COPY_AGAIN = "Copy it again, as a binary file, or build it with nvcc -cubin."
 
 _HEADER = struct.Struct("<4s4xB9xH20xQI6xHHH")  # magic, ABI, machine, section table, flags, entry size, count, names
-_SECTION = struct.Struct("<II16xQQ")  # name, type, offset, size
+_SECTION = struct.Struct("<II16xQQ4xI")  # name, type, offset, size, further information
 _SYMBOL = struct.Struct("<IBBH16x")  # name, kind, flags, section
-_CUDA_MACHINE, _NO_BITS, _ENTRY = 190, 8, 0x10
+_CUDA_MACHINE, _ENTRY = 190, 0x10
 _NEW_ABI = 8  # which moves the architecture to the second byte of the flags
 _SIZED = 4  # an attribute with a value of its own length
 _PARAMETER_BANK, _STACK, _PARAMETER, _PARAMETER_V2, _REGISTERS = 0x0A, 0x12, 0x17, 0x45, 0x2F
@@ -61,11 +61,7 @@ class Cubin:
                     "cuobjdump -xelf all."
                 )
             headers = [_SECTION.unpack_from(self._data, table + entry * place) for place in range(count)]
-            if any(
-                kind != _NO_BITS and offset + size > len(self._data) for _, kind, offset, size in headers[: names + 1]
-            ):
-                raise ValueError
-            self._sections = {self._text(headers[names][2] + name): (offset, size) for name, _, offset, size in headers}
+            self._sections = {self._text(headers[names][2] + name): rest for name, _, *rest in headers}
             symbols = list(_SYMBOL.iter_unpack(self._section(".symtab")))
             strings = self._sections[".strtab"][0]
             self._symbols = [(self._text(strings + name), other, section) for name, _, other, section in symbols]
@@ -80,7 +76,7 @@ class Cubin:
         return self._data[start : self._data.index(0, start)].decode(errors="replace")
 
     def _section(self, name: str) -> bytes:
-        offset, size = self._sections.get(name, (0, 0))
+        offset, size, _ = self._sections.get(name, (0, 0, 0))
         if offset + size > len(self._data):
             raise ValueError
         return self._data[offset : offset + size]
@@ -131,7 +127,7 @@ class Cubin:
         return Kernel(
             symbol,
             self.arch,
-            figures.get(_REGISTERS),
+            figures.get(_REGISTERS) or self._sections[f".text.{name}"][2] >> 24 or None,
             None if figures.get(_STACK) == _UNBOUNDED else figures.get(_STACK),
             self._sections.get(f".nv.shared.{name}", (0, 0))[1],
             any(each.startswith(".nv.reservedSmem") for each, _, _ in self._symbols),

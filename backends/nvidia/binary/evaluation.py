@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from stallwise.backends.nvidia.binary.accesses import Access, Place, global_costs, local_costs, shared_costs
+from stallwise.backends.nvidia.binary.accesses import Access, Place, copy_costs, global_costs, local_costs, shared_costs
 from stallwise.backends.nvidia.binary.footprint import Touched
 from stallwise.backends.nvidia.binary.graph import END
 from stallwise.backends.nvidia.binary.program import Program, Slice
@@ -90,7 +90,6 @@ class Evaluation:
         self.unknown = Unknowns()
         self.work = 0
         self._step_work = len(self._registers.exist) + THREADS_PER_STEP
-        self._costs: dict[tuple[object, ...], tuple[object, dict[str, Values]]] = {}
         with np.errstate(all="ignore"):
             self._run(0, self._registers.exist, alone=True, depth=0)
 
@@ -276,7 +275,10 @@ class Evaluation:
         arguments = _by_warp(addresses), _by_warp(threads) & (access.lanes > LANES), access.size
         if space == "shared":
             return shared_costs(*arguments, "store" if len(access.places) > 1 else kind, matrix)
-        return local_costs(*arguments) if space == "local" else global_costs(*arguments)
+        if space == "local":
+            return local_costs(*arguments)
+        bypasses = "BYPASS" in self._program.instructions[row].modifiers
+        return global_costs(*arguments) | (copy_costs(*arguments[:2]) if bypasses else {})
 
 
 def _by_warp(values: Values) -> Values:

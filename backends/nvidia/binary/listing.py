@@ -61,7 +61,7 @@ def parse(printed: str, name: str) -> Listing:
     listing, labels = Listing(), dict[str, int]()
     chain: tuple[Frame, ...] = ()
     continues = False
-    for line in printed.partition(f"\n.text.{name}:\n")[2].partition("\n\t.section")[0].split("\n"):
+    for line in printed.partition(f"\n{name}:\n")[2].partition("\n\t.section")[0].split("\n"):
         if instruction := _INSTRUCTION.match(line):
             listing.addresses.append(int(instruction[1], 16))
             listing.texts.append(" ".join(instruction[2].split()))
