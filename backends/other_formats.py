@@ -8,6 +8,7 @@ from stallwise.schemas.errors import InputError
 HEAD_BYTES = 4096
 _UNPACK = "Unpack it ({}), and pass the capture inside."
 _RUN_IT = "It holds no measurements: pass the program that launches its kernels as `command`."
+_DESCRIBE_IT = "Or pass a launch.json with its gpu, binary, kernel, grid, block and arguments."
 _SAVE_AGAIN = "Pass the file that the profiler wrote."
 _EXPORT_TRACE = "Pass what torch.profiler's export_chrome_trace writes."
 _RECORD = "Pass the program as `command`, or record it with {}, and pass that trace."
@@ -52,7 +53,7 @@ _BY_CONTENT = [
     (rb"\x28\xb5\x2f\xfd", "compressed with Zstandard", _UNPACK.format("tar -xf for a .tar.zst, else zstd -d")),
     (rb"7z\xbc\xaf", "a 7-Zip archive", _UNPACK.format("7z x")),
     (rb"Rar!", "a RAR archive", _UNPACK.format("unrar x")),
-    (rb"\x7fELF.{14}\xbe\0|\x50\xed\x55\xba", "compiled CUDA code (a cubin or fatbin)", _RUN_IT),
+    (rb"\x7fELF.{14}\xbe\0|\x50\xed\x55\xba", "compiled CUDA code (a cubin or fatbin)", f"{_RUN_IT} {_DESCRIBE_IT}"),
     (rb"\x7fELF.{14}\xe0\0|__CLANG_OFFLOAD_BUNDLE__", "compiled AMD code (a code object)", _RUN_IT),
     (rb"\x7fELF|#!", "a program or a library", _RUN_IT),
     (rb"\xd0\xcf\x11\xe0", "an office document", "Save its sheet as CSV in UTF-8."),

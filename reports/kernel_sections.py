@@ -176,7 +176,13 @@ class KernelSections:
         if stalls:
             shares = ", ".join(f"{code(kind)} {format_number(share, '%')}" for kind, share in stalls[:MAX_STALLS])
             items.append(f"Stalls, as shares of {traits.say('$warp')} time: {shares}")
-        return [*([f"The counters of {code(self.subject.name)}:", bullets(items)] if items else []), *self._hotspots()]
+        name = code(self.subject.name)
+        lead = f"As modelled from the derived counts of {name}:" if self._modelled else f"The counters of {name}:"
+        return [*([lead, bullets(items)] if items else []), *self._hotspots()]
+
+    @property
+    def _modelled(self) -> bool:
+        return self.subject.counts == "derived"
 
     def _hotspots(self) -> list[str]:
         rows = [
@@ -189,7 +195,8 @@ class KernelSections:
             )
             for spot in self.hotspots[:MAX_HOTSPOTS]
         ]
-        return [table(("Hotspot", "Time spent (%)", "Time caused (%)", "Top stall", "Source"), rows)] if rows else []
+        spent = "Modelled time (%)" if self._modelled else "Time spent (%)"
+        return [table(("Hotspot", spent, "Time caused (%)", "Top stall", "Source"), rows)] if rows else []
 
     def direction(self) -> list[str]:
         direction, keywords = _DIRECTIONS[self.roofline.bottleneck]

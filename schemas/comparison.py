@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from stallwise.schemas.reply import Page, Reply, Row, omit_if_empty
+from stallwise.schemas.reply import Counted, Page, Reply, Row, omit_if_empty
 
 Verdict = Literal["faster", "slower", "same", "unknown"]
 
@@ -42,7 +42,7 @@ class KernelChange(Row):
     """Its total time afterwards. Null if it is gone."""
 
 
-class CompareReply(Reply):
+class CompareReply(Counted, Reply):
     verdict: Verdict | None = None
     """`same` is within the noise; `unknown` means that a duration is missing, or the work may differ."""
     judged_by: Literal["step", "kernel", "gpu_work", "run"] | None = None

@@ -6,6 +6,7 @@ from pydantic import BaseModel, ConfigDict
 
 from stallwise.schemas.vendors import TRAITS, Traits, Vendor
 
+Counts = Literal["measured", "derived"]
 DataType = Literal["fp64", "fp32", "tf32", "fp16", "bf16", "fp8", "fp4", "int8", "int4"]
 OccupancyLimiter = Literal["registers", "shared_memory", "block_size", "block_slots", "barriers"]
 Pipe = Literal["fp32", "fp64", "fp16", "integer", "special", "matrix", "load_store", "atomic", "vector", "scalar"]
@@ -82,6 +83,8 @@ class Counters(FiniteModel):
 
     derived: bool = False  # not counted: worked out from the binary and its arguments, with modelled loads
     underived: list[str] = []  # what could not be worked out, with its place; loads are then the least they can be
+    # Where a derived launch has no duration: a modelled one, and the figures that go with it. Only to find causes by.
+    if_timed: "tuple[float, Counters] | None" = None
     clock_mhz: float | None = None
     peak_gbps: float | None = None  # at this launch's memory clock, where that was measured
 

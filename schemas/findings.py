@@ -7,7 +7,7 @@ from pydantic import Field
 from stallwise.schemas.hotspots import Hotspot
 from stallwise.schemas.kernels import KernelShare
 from stallwise.schemas.program import Arithmetic, Bound, CallSite, FamilyTime, ModuleTime, OperatorTime, ProgramTime
-from stallwise.schemas.reply import Page, PlottedReply, Reply, Row, omit_if_empty
+from stallwise.schemas.reply import Counted, Page, PlottedReply, Reply, Row, omit_if_empty
 from stallwise.schemas.roofline import Bottleneck, Limiter, Metrics
 
 Level = Literal["kernel", "program"]
@@ -135,12 +135,12 @@ class TimelineReply(Arithmetic, ProgramTime, PlottedReply):
     """What the capture cannot tell, and what would."""
 
 
-class DiagnoseReply(Diagnosis, ProgramBound, Reply):
+class DiagnoseReply(Diagnosis, ProgramBound, Counted, Reply):
     page: Page | None = None
     """The part of the list that is shown."""
 
 
-class ApplicationReply(ProgramBound, Reply):
+class ApplicationReply(ProgramBound, Counted, Reply):
     launch: int | None = None
     """The launch's index, which the argument `launch` takes."""
     kernels: list[KernelShare] = []

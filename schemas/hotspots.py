@@ -1,7 +1,7 @@
 """Replies about where the time goes inside a kernel."""
 
 from stallwise.schemas.counters import StallKind
-from stallwise.schemas.reply import Page, Reply, Row, omit_if_empty
+from stallwise.schemas.reply import Counted, Page, Reply, Row, omit_if_empty
 
 
 class Producer(Row):
@@ -86,7 +86,7 @@ class HotspotGroup(Hotspot):
     """Its costliest instructions."""
 
 
-class HotspotsReply(Reply):
+class HotspotsReply(Counted, Reply):
     hotspot_analysis: list[HotspotGroup] = []
     """The hotspots, each with its instructions."""
     listing: list[Instruction] | None = omit_if_empty()
@@ -95,6 +95,8 @@ class HotspotsReply(Reply):
     """The part of the list that is shown."""
     total_source_lines: int | None = None
     """Source lines that have instructions."""
+    warp_instructions: int | None = omit_if_empty()
+    """Instructions that the whole launch ran, counted by warp. Absent where that is unknown."""
     total_instructions: int | None = None
     """Instructions in the capture of this kernel."""
     drain_pct: float | None = omit_if_empty()

@@ -5,6 +5,8 @@ from typing import Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, JsonValue
 
+from stallwise.schemas.counters import Counts
+
 
 def omit_if_empty() -> Any:
     """The default of a field that is left out of the JSON when it is None or an empty list."""
@@ -72,6 +74,11 @@ class Reply(Row):
     next: list[Next] = []
     """Calls to make and pages to read, the most useful first."""
     image_png: bytes | None = Field(default=None, exclude=True, repr=False)  # sent beside the JSON
+
+
+class Counted(Row):
+    counts: Counts | None = omit_if_empty()
+    """Of the kernel: `measured` by a profiler, or `derived` from its binary, with modelled loads and shares."""
 
 
 class PlottedReply(Reply):

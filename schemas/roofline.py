@@ -4,7 +4,7 @@ from typing import Literal
 
 from stallwise.schemas.counters import DataType, OccupancyLimiter, Pipe
 from stallwise.schemas.program import Arithmetic
-from stallwise.schemas.reply import PlottedReply, Reply, Row, omit_if_empty
+from stallwise.schemas.reply import Counted, PlottedReply, Reply, Row, omit_if_empty
 
 Bottleneck = Literal["compute", "memory", "latency"]
 WorkType = Literal[DataType, "mixed"]
@@ -12,7 +12,7 @@ WorkType = Literal[DataType, "mixed"]
 Limiter = Pipe | Literal["dram", "l2", "l1", "issue", "sm"]
 
 
-class Metrics(Row):
+class Metrics(Counted):
     """One launch. The first ten keys are always there; the others only where they were collected."""
 
     kernel: str
@@ -172,14 +172,14 @@ class AlgorithmRoofline(RooflinePoint):
     """Counted bytes over those of `bytes_expr`."""
 
 
-class RooflineReply(Arithmetic, Roofline, PlottedReply):
+class RooflineReply(Arithmetic, Roofline, Counted, PlottedReply):
     launch: int | None = omit_if_empty()
     """The launch's index, which the argument `launch` takes."""
     algorithm: AlgorithmRoofline | None = omit_if_empty()
     """The roofline of the expressions, beside the counted one."""
 
 
-class ReportReply(Reply):
+class ReportReply(Counted, Reply):
     files: list[str] = []
     """The paths that were written."""
     metrics: Metrics | None = None

@@ -1,5 +1,6 @@
 """Source lines and instructions, ranked by the time that was spent on them."""
 
+import math
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
@@ -45,7 +46,8 @@ class _Columns:
 @once_each
 def _columns(code: Disassembly) -> _Columns:
     table = code.instructions
-    counts = {name: table[name].fillna(0).tolist() for name in _COUNTS if collected(code, name)}
+    missing = math.nan if code.derivation else 0  # a profiler leaves out what never happened
+    counts = {name: table[name].fillna(missing).tolist() for name in _COUNTS if collected(code, name)}
     return _Columns(cost(code).tolist(), table["isa"].tolist(), table["address"].tolist(), counts)
 
 
@@ -55,7 +57,7 @@ def _cost(rows: Sequence[At]) -> float:
 
 def _count(rows: Sequence[At], name: str) -> int | None:
     values = [column[row] for code, row in rows if (column := _columns(code).counts.get(name))]
-    return round(sum(values)) if values else None
+    return round(sum(values)) if values and not math.isnan(sum(values)) else None
 
 
 def _by_code(rows: Sequence[At]) -> dict[Disassembly, list[int]]:
@@ -76,6 +78,9 @@ def _top_stall(rows: Sequence[At]) -> str | None:
 def _stall_percent(rows: Sequence[At]) -> float | None:
     if (cycles := _count(rows, "latency_cycles")) is not None:
         return percent(_count(rows, "stall_cycles"), cycles)
+    if rows[0].code.derivation:
+        issued = _count(rows, "executions")
+        return None if issued is None else percent(_cost(rows) - issued, _cost(rows))
     samples, issued = _count(rows, "samples"), _count(rows, "issued_samples")
     return None if samples is None or issued is None else percent(samples - issued, samples)
 

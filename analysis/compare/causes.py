@@ -39,8 +39,10 @@ class CauseChanges:
 def kinds_of_data(subject: Subject) -> set[str]:
     """The kinds of data behind its diagnosis."""
     counters = subject.counters
-    kinds = {"code": subject.code, "pipes": counters and counters.pipes_pct, "stalls": counters and counters.stalls_pct}
-    return {kind for kind, data in kinds.items() if data} | ({"counters"} if counters and counters.raw else set())
+    kinds: dict[str, object] = {"code": subject.code, "pipes": counters and counters.pipes_pct}
+    kinds |= {"stalls": counters and counters.stalls_pct}
+    kinds |= {"counters": counters and counters.raw, "derived": subject.counts == "derived"}
+    return {kind for kind, data in kinds.items() if data}
 
 
 def _parts(subject: Subject, named: list[str]) -> dict[str, bool]:
@@ -56,6 +58,9 @@ def _parts(subject: Subject, named: list[str]) -> dict[str, bool]:
 
 def _visible(causes: list[str], subject: Subject, other: Subject) -> list[str]:
     """Those of a capture's causes that it still shows when it holds no more than the other capture does."""
+    if "derived" in (subject.counts, other.counts):  # no poorer capture can be made of derived counts
+        seen = other.counters
+        return causes if other.code and seen and (seen.pipes_pct or seen.if_timed) and not seen.underived else []
     if not causes or (reduced := reduced_to(subject, other)) is subject:
         return causes
     shown = {each.cause for each in diagnose(reduced).faults}

@@ -19,7 +19,8 @@ from stallwise.schemas.profile import Frame, Profile
 
 MOVED = 0.05
 LEAST_POINTS = 2.0  # a percentage that moves less has not moved
-_NOT_METRICS = {"kernel", "gpu", "counted_us", "peak_tflops", "peak_gbps", "memcpy_gbps", "latency_us"}
+_NOT_METRICS = {"kernel", "counts", "gpu", "counted_us", "peak_tflops", "peak_gbps", "memcpy_gbps", "latency_us"}
+_NEVER_MODELLED = {"instructions", "active_lanes", "registers_per_thread", "shared_bytes_per_block", "grid", "block"}
 
 
 def _doubt(subject: Subject) -> str | None:
@@ -61,8 +62,15 @@ def _figures(subject: Subject) -> dict[str, float | str | None]:
     return {**metrics_of(subject).model_dump(exclude=_NOT_METRICS), **counted}
 
 
+def _mixes_models_in(before: Subject, after: Subject) -> bool:
+    """Then a modelled figure and a measured one would differ even for the same code."""
+    return {before.counts, after.counts} == {"derived", "measured"}
+
+
 def metric_changes(before: Subject, after: Subject) -> list[Change]:
     old, new = _figures(before), _figures(after)
+    if _mixes_models_in(before, after):
+        old = {name: value for name, value in old.items() if name in _NEVER_MODELLED}
     return [
         Change(name=name, before=old[name], after=new[name]) for name in old if _moved(name, old[name], new.get(name))
     ]
@@ -86,7 +94,7 @@ def _blame_by_line(subject: Subject, root: Path | None) -> dict[str, tuple[Frame
 def line_changes(before: Subject, after: Subject, root: Path | None) -> list[LineChange]:
     """The greatest change in time first, or in share without durations."""
     old, new = _blame_by_line(before, None), _blame_by_line(after, root)
-    if not old or not new:
+    if not old or not new or _mixes_models_in(before, after):
         return []
     timed = bool(before.duration_us and after.duration_us)
     old_scale, new_scale = ((before.duration_us or 0) / 100, (after.duration_us or 0) / 100) if timed else (1.0, 1.0)
@@ -174,6 +182,11 @@ def differences(before: Subject, after: Subject, steps_compared: bool = False) -
     """Reasons why the two may not be comparable."""
     found = [f"{side}: {doubt}" for side, doubt in (("Before", _doubt(before)), ("After", _doubt(after))) if doubt]
     found += other_gpu(before.profile, after.profile)
+    if _mixes_models_in(before, after):
+        found.append(
+            f"The counts are {before.counts}, then {after.counts}, so loads and lines are not compared. Give both "
+            "captures the same `counters`."
+        )
     if before.grid and after.grid and (before.grid, before.block) != (after.grid, after.block):
         found.append(
             f"The launch size differs (grid {before.grid} of {before.block}, then {after.grid} of {after.block}): "

@@ -17,6 +17,8 @@ def _requested_bytes(subject: Subject, *kinds: OpKind) -> float | None:
     if not (code := subject.code) or not collected(code, "ideal_global_sectors"):
         return None
     rows = np.array([op.kind in kinds for op in code.ops], dtype=bool)
+    if code.derivation and code.instructions["ideal_global_sectors"][rows].isna().any():
+        return None
     return float(column(code, "ideal_global_sectors")[rows].sum()) * subject.device.traits.sector_bytes or None
 
 

@@ -6,6 +6,7 @@ from functools import cached_property
 from stallwise.analysis.derived.launch import DerivedLaunch, completed_device
 from stallwise.analysis.derived.loads import Loads
 from stallwise.analysis.derived.waits import Waits
+from stallwise.analysis.roofline.stop import RAMP_US
 from stallwise.schemas.counters import Counters
 from stallwise.schemas.profile import Disassembly, Measurement, Profile
 
@@ -26,9 +27,13 @@ class _Modelled:
     def counters(self) -> Counters:
         loads = self._waits.loads
         launch = loads.launch
-        notes = [DERIVED, *launch.notes]
-        figures = launch.figures() | loads.figures() | {"occupancy_pct": self._waits.occupancy_pct, "notes": notes}
-        return launch.counters.model_copy(update=figures)
+        figures = {"occupancy_pct": self._waits.occupancy_pct, "notes": [DERIVED, *launch.notes, *loads.notes]}
+        counters = launch.counters.model_copy(update=launch.figures() | loads.traffic() | figures)
+        if not (launch.is_known and counters.instructions):
+            return counters
+        time_us = launch.time_us or self._waits.cycles / launch.clock_mhz + RAMP_US
+        timed = counters.model_copy(update=loads.throughputs(time_us))
+        return timed if launch.time_us else counters.model_copy(update={"if_timed": (time_us, timed)})
 
     def code(self) -> Disassembly:
         code, stalls = self._waits.loads.launch.code, self._waits.stalls

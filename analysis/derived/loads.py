@@ -9,6 +9,7 @@ from stallwise.analysis.code.cost import Floats
 from stallwise.analysis.derived.launch import DerivedLaunch
 from stallwise.analysis.findings.calibration import hardware, timing
 from stallwise.analysis.roofline import peaks
+from stallwise.analysis.roofline.position import OVER_PEAK_PCT
 from stallwise.schemas.counters import DataType, Pipe
 
 _SOME_GBPS, _SOME_MATRIX_TFLOPS = 2000.0, 400.0  # for the waits on a GPU that has no rating
@@ -27,7 +28,6 @@ class Loads:
         self.launch = launch
         self.sector_bytes = launch.device.traits.sector_bytes
         self.requests = launch.column("requests")
-        self.reads = launch.rows(("global", "generic", "texture"), "load")
         self.atomics = launch.rows(("global", "generic"), "atomic")
         self._writes = launch.rows(("global", "generic", "local"), "store") | self.atomics
         self._local = launch.rows(("local",), "load", "store")
@@ -97,7 +97,7 @@ class Loads:
             each.operations / (peaks.matrix_peak_tflops(launch.device, each.dtype) or _SOME_MATRIX_TFLOPS)
             for each in matrix
         )
-        return np.asarray(runs / max(runs.sum(), 1) * us / 1e6 * launch.clock_mhz)
+        return np.asarray(runs / max(runs.sum(), 1) * us / 1e6 * launch.clock_mhz / timing.MATRIX_CLOCK_KEEPS)
 
     def _atomic_cycles(self) -> Floats:
         """Requests to one line are served in turn, and so are the lanes of a request that share an address."""
@@ -106,53 +106,75 @@ class Loads:
         lines = launch.column("footprint_bytes")[self.atomics].sum() / (hardware.SECTORS_PER_LINE * self.sector_bytes)
         return np.asarray(turns * timing.ATOMIC_CYCLES / np.clip(lines, 1, timing.ATOMIC_LINES))
 
+    def _l1_cycles(self) -> Floats:
+        """A request takes a pass for each line, and L1 another to fill it. Even one without lanes takes a turn."""
+        launch, line_bytes = self.launch, hardware.SECTORS_PER_LINE * self.sector_bytes
+        passes = (
+            np.maximum(launch.column("lines"), self.sectors / hardware.SECTORS_PER_LINE) + self.l2_bytes / line_bytes
+        )
+        passes = np.where(launch.column("shared_passes") > 0, launch.column("shared_passes"), passes)
+        return np.maximum(passes / launch.units, self._pipe_cycles("load_store"))
+
+    def _l2_cycles(self) -> Floats:
+        launch = self.launch
+        requests = launch.column("lines") * self.l2_bytes / np.maximum(self.sectors * self.sector_bytes, 1)
+        partial = np.maximum(launch.column("global_sectors") - launch.column("ideal_global_sectors"), 0) * self._writes
+        hits = np.maximum(self.l2_bytes / timing.L2_BYTES_PER_CYCLE, requests * timing.L2_REQUEST_CYCLES)
+        misses = self.dram_bytes * timing.L2_MISS_COST / timing.L2_BYTES_PER_CYCLE
+        return np.asarray((hits + misses + partial * timing.L2_PARTIAL_WRITE_CYCLES) / launch.units)
+
     @cached_property
     def cycles(self) -> dict[str, Floats]:
         """By unit and row, as a part of the launch's duration if the work were spread evenly."""
-        launch = self.launch
-        shared = np.where(launch.unknown("shared_passes"), self.requests, launch.column("shared_passes"))
-        copies = shared > 0
-        passes = np.maximum(launch.column("lines"), self.sectors / hardware.SECTORS_PER_LINE)
-        passes += self.l2_bytes / (hardware.SECTORS_PER_LINE * self.sector_bytes)
-        shuffles = self.requests * [op.kind == "shuffle" for op in launch.code.ops]
-        gbps = peaks.peak_gbps(launch.device) or _SOME_GBPS
-        partial = (
-            np.maximum(self.sectors - launch.column("ideal_global_sectors") - self._local_sectors, 0) * self._writes
-        )
-        l2_bytes = (
-            self.l2_bytes + partial * self.sector_bytes * timing.L2_STORE_COST + self.dram_bytes * timing.L2_MISS_COST
-        )
+        launch, gbps = self.launch, peaks.peak_gbps(self.launch.device) or _SOME_GBPS
         found = {
             "issue": launch.column("executions") / timing.SCHEDULERS / launch.units,
-            "l1": (np.where(copies, shared, passes) + shuffles) / launch.units,
-            "l2": l2_bytes / timing.L2_BYTES_PER_CYCLE / launch.units,
+            "l1": self._l1_cycles(),
+            "l2": self._l2_cycles(),
             "dram": self.dram_bytes / gbps / 1e3 * launch.clock_mhz,
             "atomic": self._atomic_cycles(),
         }
         return found | {pipe: self._pipe_cycles(pipe) for pipe in (*timing.LANES_PER_CYCLE, "matrix")}
 
-    def figures(self) -> dict[str, object]:
-        launch, counters = self.launch, self.launch.counters
+    def _outruns_dram(self, time_us: float | None) -> bool:
+        pct = 100 * self.cycles["dram"].sum() / (time_us * self.launch.clock_mhz) if time_us else 0
+        return bool(self.launch.is_known and self._fits_l2 and pct > OVER_PEAK_PCT)
+
+    @property
+    def _fits_l2(self) -> bool:
+        return bool(0 < self.dram_bytes.sum() <= (self.launch.device.l2_bytes or 0))
+
+    @property
+    def notes(self) -> list[str]:
+        if not (self._fits_l2 and self.launch.time_us):
+            return []
+        size = f"The launch's {self.dram_bytes.sum() / 1e6:.3g} MB fit in L2"
+        if self._outruns_dram(self.launch.time_us):
+            return [
+                f"{size}, and it moves them faster than DRAM could. So the cache was warm, and DRAM bytes are unknown."
+            ]
+        return [f"{size}. If the cache was warm, DRAM served fewer, so the memory roof cannot be judged."]
+
+    def traffic(self) -> dict[str, object]:
+        counters, cold = self.launch.counters, not self._outruns_dram(self.launch.time_us)
         all_known = counters.global_bytes is not None and counters.local_bytes is not None
-        written, read = (
-            float(self.dram_bytes[self._writes].sum()),
-            float(self.dram_bytes[~self._writes | self.atomics].sum()),
-        )
-        found: dict[str, object] = {
-            "read_bytes": None if counters.distinct_read_bytes is None else read,
-            "written_bytes": None if counters.written_bytes is None else written,
+        written = float(self.dram_bytes[self._writes].sum())
+        read = float(self.dram_bytes[~self._writes | self.atomics].sum())
+        return {
+            "read_bytes": read if cold and counters.distinct_read_bytes is not None else None,
+            "written_bytes": written if cold and counters.written_bytes is not None else None,
             "least_dram_bytes": read + written,
             "l1_bytes": float(self.sectors.sum()) * self.sector_bytes if all_known else None,
             "l2_bytes": float(self.l2_bytes.sum()) * hardware.L2_BYTES_PER_BYTE if all_known else None,
         }
-        if not (launch.is_known and launch.time_us and counters.instructions):
-            return found
+
+    def throughputs(self, time_us: float) -> dict[str, object]:
         pct = {
-            unit: min(100 * rows.sum() / (launch.time_us * launch.clock_mhz), 100) for unit, rows in self.cycles.items()
+            unit: min(100 * rows.sum() / (time_us * self.launch.clock_mhz), 100) for unit, rows in self.cycles.items()
         }
         pipes = {pipe: pct[pipe] for pipe in get_args(Pipe) if pipe in pct}
         pipes["atomic"] *= hardware.ONE_ADDRESS_ATOMIC_LOAD
-        return found | {
+        return {
             "issue_pct": pct["issue"],
             "l1_throughput_pct": pct["l1"],
             "l2_throughput_pct": pct["l2"],

@@ -27,6 +27,7 @@ class Waits:
         self._latency = Latency(loads)
         self._runs = self._launch.column("executions")
         self._rows = len(self._runs)
+        self.cycles = 0.0  # for which the launch runs: by its duration, or else as modelled
         self._empty = 0.0  # cycles for which a resident block's room holds no wave
         self._stalls = self._settle()
 
@@ -109,6 +110,7 @@ class Waits:
             cycles = max(launch.time_us - RAMP_US, fit.LEAST_RUNNING * launch.time_us) * launch.clock_mhz
         else:
             cycles = float(np.linalg.norm([max(*busy.values(), starts), least], fit.OVERLAP))
+        self.cycles = cycles
         if least > cycles:  # the caches are warmer than was assumed
             kept = max(1 - (least - cycles) * slots / max(np.sum(alone.get("memory", 0)), 1), fit.UNQUEUED_KEEPS)
             stalls, empty = self._with_stragglers(alone | {"memory": alone.get("memory", np.zeros(self._rows)) * kept})

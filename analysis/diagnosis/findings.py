@@ -1,7 +1,7 @@
 """From the rules' candidates to findings, the most valuable first."""
 
 import operator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 from itertools import combinations
 from pathlib import Path
@@ -21,7 +21,9 @@ from stallwise.analysis.findings.ranking import may_lead
 from stallwise.analysis.launches.names import is_collective
 from stallwise.analysis.launches.selection import Subject
 from stallwise.analysis.roofline.position import NO_OVERRIDES, Overrides
+from stallwise.schemas.counters import Counters
 from stallwise.schemas.findings import UNEXPLAINED, Diagnosis, Evidence, Finding
+from stallwise.schemas.profile import Measurement
 from stallwise.schemas.units import clip
 
 
@@ -54,8 +56,9 @@ def _weigh(rules: tuple[Rule, ...], context: KernelContext, model: Model) -> lis
     candidates = [found for rule in rules if (found := rule(context, model))]
     if context.counters.derived and context.counters.instructions is None:
         # Shares of instructions are then of those that are known, which may hold little of the time.
+        explained = 1 - context.waiting("other") if context.time_us else 0
         for each in candidates:
-            each.share *= 1 if each.fault_weights is None else 1 - context.waiting("other")
+            each.share *= 1 if each.fault_weights is None else explained
     return [_Weighed(each, model.speedup(each.effect) if each.effect else None) for each in candidates]
 
 
@@ -167,7 +170,11 @@ def _finding(context: KernelContext, weighed: _Weighed, bound: float | None) -> 
 
 def _not_derived(context: KernelContext, model: Model) -> list[str]:
     if not context.counters.underived:
-        return [] if model.loads else [f"Inside {context.subject.name}: no gain, and no roof, can be told."]
+        return (
+            []
+            if model.loads
+            else [f"Inside {context.subject.name}: on a GPU that is not known, no gain and no roof can be told."]
+        )
     hidden = {
         "divergence": context.unknown("executions"),
         "uncoalesced_access, poor_reuse": context.unknown("global_sectors") & context.accesses("global"),
@@ -210,9 +217,29 @@ def _not_assessed(context: KernelContext, model: Model) -> list[str]:
     return [f"Inside {context.subject.name}: {note}" for note in notes]
 
 
+def _as_timed(subject: Subject, time_us: float, counters: Counters) -> Subject:
+    modelled = Measurement(subject.kernel, subject.launch, time_us, lambda: counters, lambda: subject.code)
+    return replace(subject, measurements=[modelled])
+
+
+def _causes_alone(diagnosis: Diagnosis, subject: Subject) -> Diagnosis:
+    """A modelled duration ranks the faults, but supports no gain, no share of the time and no roof."""
+    gains = dict.fromkeys(("expected_speedup", "speedup_range", "max_speedup", "program_speedup"))
+    findings = [
+        each.model_copy(update={**gains, "evidence": [one for one in each.evidence if one.unit != "%"]})
+        for each in diagnosis.faults
+    ]
+    untimed = f"Inside {subject.name}: without `duration_us`, no gain and no roof can be told."
+    return Diagnosis(
+        findings=findings, not_assessed=[*diagnosis.not_assessed, untimed], waste_seen=diagnosis.waste_seen
+    )
+
+
 def diagnose(subject: Subject, source_root: Path | None = None, overrides: Overrides = NO_OVERRIDES) -> Diagnosis:
     if is_collective(subject.kernel):
         return Diagnosis(not_assessed=[f"{subject.name} is communication: its time is mostly waiting for other ranks."])
+    if subject.counters and subject.counters.if_timed:
+        return _causes_alone(diagnose(_as_timed(subject, *subject.counters.if_timed), source_root, overrides), subject)
     context = KernelContext(subject, source_root, overrides)
     model = Model(context)
     waste = _weigh(WASTE_RULES, context, model)
@@ -220,6 +247,7 @@ def diagnose(subject: Subject, source_root: Path | None = None, overrides: Overr
     found = [each for each in causes if _matters(each, context)]
     explained = max((each.saves for each in found if not each.costs_precision), default=0)
     residual = [each for each in _weigh(RESIDUAL_RULES, context, model) if _matters(each, context)]
+    residual = [] if context.counters.underived else residual  # a cause that cannot be seen may explain them
     found += [each for each in residual if explained < threshold.EXPLAINS * each.saves]
     found = _ranked(_distinct(found, found), waste)
     bound = max_speedup(context, model.traffic, [each.candidate for each in causes])

@@ -59,9 +59,16 @@ def _compute_share(context: KernelContext) -> float:
     return max(shares)
 
 
+def may_come_from_l2(context: KernelContext) -> bool:
+    """Derived bytes are those of cold caches, but the launch was timed as the program ran it."""
+    return 0 < (context.counters.least_dram_bytes or 0) <= (context.device.l2_bytes or 0)
+
+
 def roof_reached(context: KernelContext, traffic: Traffic) -> Candidate | None:
     compute, roofline = _compute_share(context), context.roofline
     if context.counters.underived or not (roof := roof_filled(roofline, traffic.needed_share, compute)):
+        return None
+    if roof == "memory" and may_come_from_l2(context):
         return None
     if roof == "memory":
         return Candidate(

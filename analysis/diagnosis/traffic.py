@@ -126,7 +126,7 @@ class Traffic:
         """Each byte once: no more than was read, than the accesses can reach, or than is allocated."""
         counters = self.context.counters
         if counters.read_bytes is None:
-            return None
+            return counters.distinct_read_bytes
         distinct = self._distinct(self.context.accesses("global", "load", "atomic"))
         return min(counters.read_bytes, distinct, counters.distinct_read_bytes or counters.allocated_bytes or np.inf)
 

@@ -14,7 +14,7 @@ from stallwise.analysis.launches.names import matching, short_names, why_passed_
 from stallwise.analysis.launches.outliers import excess_us
 from stallwise.analysis.timeline.scope import scope_of
 from stallwise.schemas.capture import Target
-from stallwise.schemas.counters import Counters, Device
+from stallwise.schemas.counters import Counters, Counts, Device
 from stallwise.schemas.errors import InputError
 from stallwise.schemas.profile import UNKNOWN_KERNEL, Disassembly, Measurement, Profile
 from stallwise.schemas.units import clip, first_few
@@ -235,6 +235,11 @@ class Subject:
         if (steady := _steady_part(self.profile)) and self.kernel in steady.total_us.index:
             totals = steady.total_us
         return number(totals[self.kernel] / totals.sum()) if totals.sum() > 0 else None
+
+    @property
+    def counts(self) -> Counts | None:
+        """Where its counts come from, if it has any."""
+        return "derived" if any(m.derived for m in self.measurements) else "measured" if self.measurements else None
 
     @cached_property
     def counters(self) -> Counters | None:

@@ -36,6 +36,7 @@ def metrics_of(subject: Subject, roofline: Roofline | None = None) -> Metrics:
         stated_dram_pct = None  # a partition's traffic over the whole GPU's peak
     return Metrics(
         kernel=subject.name,
+        counts=subject.counts,
         latency_us=subject.duration_us or subject.counted_us,
         counted_us=subject.counted_us if subject.duration_us not in (None, subject.counted_us) else None,
         dram_throughput_pct=roofline.bandwidth_pct if stated_dram_pct is None else stated_dram_pct,

@@ -310,6 +310,10 @@ def missing_figures(subject: Subject, roofline: Roofline) -> list[str]:
         remedy = f"Let roofline run the program (`command`), collect them with {profiler}, or pass"
         if counted_in_own_run(subject):
             remedy = "The profiler did not count them here, so pass"
+        if subject.counts == "derived":
+            remedy = (
+                "Give the launch its `duration_us`, or pass" if lacking == ["duration"] else "Use counters, or pass"
+            )
         found.append(
             f"The capture gives no {' or '.join(lacking)} for this launch. {remedy} flops_expr and bytes_expr."
         )

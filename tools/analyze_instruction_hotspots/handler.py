@@ -1,4 +1,6 @@
+from stallwise.analysis.code.cost import column
 from stallwise.analysis.code.hotspots import Hotspots
+from stallwise.analysis.launches.selection import Subject
 from stallwise.schemas.hotspots import HotspotsReply
 from stallwise.schemas.reply import Next
 from stallwise.tools.analyze_instruction_hotspots import NAME, HotspotArguments
@@ -7,6 +9,15 @@ from stallwise.tools.common.workspace import Workspace
 
 DEFAULT_LINES = 8
 DEFAULT_LISTING_ROWS = 40
+
+
+def _warp_instructions(subject: Subject) -> int | None:
+    """A thread trace counts only some of the waves."""
+    if subject.counters and subject.counters.instructions:
+        return round(subject.counters.instructions)
+    if not subject.code or subject.trace or subject.counts == "derived":
+        return None
+    return round(column(subject.code, "executions").sum()) or None
 
 
 def answer(arguments: HotspotArguments, workspace: Workspace) -> HotspotsReply:
@@ -19,8 +30,9 @@ def answer(arguments: HotspotArguments, workspace: Workspace) -> HotspotsReply:
     same = {"kernel_filter": subject.name, "launch": arguments.launch}
     summary = about_kernel(subject)
     if ranked.groups:
-        summary += f" {about_hotspot(ranked.hotspot(1, root))} "
-        summary += subject.device.traits.say("share_pct is where $warps waited, blamed_pct what caused it.")
+        summary += f" {about_hotspot(ranked.hotspot(1, root), subject.counts)} "
+        waits = "a modelled cost, where $warps would wait" if subject.counts == "derived" else "where $warps waited"
+        summary += subject.device.traits.say(f"share_pct is {waits}, blamed_pct what caused it.")
     warnings = code_caveats([subject.code], ranked, subject.device.traits)
     if arguments.listing and not subject.code.complete:
         warnings.append("The capture holds only the instructions that were sampled, so the listing has gaps.")
@@ -33,6 +45,7 @@ def answer(arguments: HotspotArguments, workspace: Workspace) -> HotspotsReply:
             kernel=subject.name,
             page=page,
             total_source_lines=ranked.total_source_lines,
+            warp_instructions=_warp_instructions(subject),
             total_instructions=ranked.total_instructions,
             drain_pct=ranked.drain_pct,
             warnings=warnings,

@@ -13,8 +13,9 @@ from stallwise.analysis.launches.ranks import only_ranks
 from stallwise.analysis.launches.selection import Subject, select
 from stallwise.analysis.launches.validation import caveats_of
 from stallwise.analysis.launches.window import in_window
+from stallwise.schemas.counters import Counts
 from stallwise.schemas.profile import Profile
-from stallwise.schemas.reply import Next, Page, Reply
+from stallwise.schemas.reply import Counted, Next, Page, Reply
 from stallwise.schemas.units import shorten
 from stallwise.schemas.window import Window
 from stallwise.tools.common.arguments import Rows
@@ -63,6 +64,7 @@ class Opened:
     window: Window = field(default_factory=Window)  # likewise
     recorded_window: Window = field(default_factory=Window)  # what a capture of ours was narrowed to from the start
     replaced: bool = False  # the id was given to a file that has changed since
+    counts: Counts | None = None  # of the kernel that was selected
     notes: list[str] = field(default_factory=list)
 
     def narrow_to(self, ranks: list[int]) -> None:
@@ -83,6 +85,7 @@ class Opened:
         """Picks the launch to answer about. Its caveats go into the reply's warnings."""
         subject = select(self.profile, kernel_filter or (self.default_filter if launch is None else None), launch)
         self.notes += subject.notes
+        self.counts = subject.counts
         self.asked_kernel = subject.name if kernel_filter or launch is not None else None
         return subject
 
@@ -96,10 +99,13 @@ class Opened:
     def recapture(self, subject: Subject, tool: str = "profile_application") -> Next:
         """The call that would collect what this profile lacks about a kernel."""
         why = "Collect this kernel in depth" + ("" if self.rerun else "; add `command`, the program that launches it")
+        rerun = dict(self.rerun or {})
+        if subject.counts == "derived" or tool == "pc_sampling":  # what it lacks takes counters
+            rerun.pop("counters", None)
         return Next(
             why=why,
             tool=tool,
-            arguments={**(self.rerun or {}), "kernel_filter": subject.name},
+            arguments={**rerun, "kernel_filter": subject.name},
             needs=None if self.rerun else ["command"],
         )
 
@@ -121,6 +127,9 @@ class Opened:
 
     def _stamped(self, reply: R) -> R:
         reply.profile_id = self.profile_id
+        if isinstance(reply, Counted):
+            reply.counts = reply.counts or self.counts
+            reply.summary += " Counts are derived from the binary, not measured." * (reply.counts == "derived")
         if self.run_summary:
             reply.summary = f"{reply.summary} {self.run_summary}"
         sources = self.profile.notes, caveats_of(self.profile), self.notes, reply.warnings

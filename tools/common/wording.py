@@ -10,6 +10,7 @@ from stallwise.analysis.launches.selection import Subject
 from stallwise.analysis.overview import Overview
 from stallwise.analysis.roofline.position import FULL_UNIT_PCT, roofline_of, unit_name
 from stallwise.reports.gain_text import gain_range, left_to_gain, proviso
+from stallwise.schemas.counters import Counts
 from stallwise.schemas.findings import UNEXPLAINED, Diagnosis, Finding
 from stallwise.schemas.hotspots import Hotspot
 from stallwise.schemas.profile import Disassembly, Frame
@@ -28,12 +29,13 @@ def about_kernel(subject: Subject, bottleneck: str | None = None) -> str:
     return f"{subject.name} {taken}" + (f"; it is {bottleneck} bound." if bottleneck else ".")
 
 
-def about_hotspot(spot: Hotspot) -> str:
+def about_hotspot(spot: Hotspot, counts: Counts | None = None) -> str:
     place = brief_location(Frame(spot.file, spot.line_number)) if spot.file else spot.address_range or "one instruction"
     if spot.share_pct is None:
         return f"The most executed code is {place}; the capture has no samples to tell where the time goes."
     stall = f", mostly stalled on {spot.top_stall}" if spot.top_stall and (spot.stall_percent or 0) > 50 else ""
-    return f"The hottest {'line' if spot.file else 'code'} is {place} with {spot.share_pct:.0f}% of the time{stall}."
+    time = "modelled time" if counts == "derived" else "time"
+    return f"The hottest {'line' if spot.file else 'code'} is {place} with {spot.share_pct:.0f}% of the {time}{stall}."
 
 
 def _without_findings(diagnosis: Diagnosis, traits: Traits) -> str:

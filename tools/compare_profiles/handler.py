@@ -110,6 +110,7 @@ def _kernel_fields(before: Subject, after: Subject, kernel: Pair | None) -> dict
     fields = {
         "kernel": before.name,
         "after_kernel": after.name if after.name != before.name else None,
+        "counts": "derived" if "derived" in (before.counts, after.counts) else before.counts and after.counts,
         "program_speedup": changes.program_speedup(before, after),
         "metrics": changes.metric_changes(before, after),
         "per_wave": changes.per_wave(before, after),

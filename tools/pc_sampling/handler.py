@@ -34,6 +34,11 @@ def _no_samples(opened: Opened, arguments: SamplingArguments) -> SamplingReply:
     subject = opened.select(arguments.kernel_filter, arguments.launch)
     if any(each.read_trace for each in subject.measurements):
         raise InputError("This profile is a thread trace and holds no PC samples. Call att_summary on it.")
+    if subject.counts == "derived":
+        raise InputError(
+            "This profile's counts are derived from the kernel's binary, so it holds no PC samples: those need the "
+            "GPU's counters. analyze_instruction_hotspots gives each line's modelled cost."
+        )
     summary = f"This profile holds no PC samples of {subject.name}, so its stalls are unknown."
     return opened.stamp(
         SamplingReply(summary=summary, kernel=subject.name, next=[opened.recapture(subject, "pc_sampling")])

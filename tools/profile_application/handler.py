@@ -62,7 +62,7 @@ def answer(arguments: ApplicationArguments, workspace: Workspace) -> Application
 
     summary = about_overview(subject, overview)
     if ranked.groups and not findings and not overview.library:
-        summary += f" {about_hotspot(ranked.hotspot(1, opened.source_root))}"
+        summary += f" {about_hotspot(ranked.hotspot(1, opened.source_root), subject.counts)}"
     warnings = subject_caveats(subject) if shows_code else []
     warnings += [*overview.not_assessed, *(diagnosis.not_assessed if shows_code else [])]
     warnings += program_caveats(opened, overview)

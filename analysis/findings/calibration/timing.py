@@ -23,11 +23,14 @@ SHORT_LATENCY = 28  # of shared memory, a shuffle, a special function, a matrix 
 L1_LATENCY = 35
 BRANCH_CYCLES, BARRIER_CYCLES = 8, 20
 BLOCK_GAP_CYCLES = 250  # for which a block's room stays empty before the next one starts
-LATE_WAVE = 0.25  # by which the slowest load before a barrier exceeds the mean
+LATE_WAVE = 0.1  # by which the slowest load before a barrier exceeds the mean
 
-L2_BYTES_PER_CYCLE = 25  # for each SM, read from anywhere in L2
-L2_MISS_COST = 0.5  # of a byte that passes to or from DRAM, beside one that hits
-L2_STORE_COST = 1.0  # of a sector that is written in part, beside a whole one
+MATRIX_CLOCK_KEEPS = 0.88  # of the rated clock, while the matrix units draw their full power
+
+L2_BYTES_PER_CYCLE = 52  # for each SM
+L2_MISS_COST = 1.8  # of a byte that passes to or from DRAM, beside one that hits
+L2_REQUEST_CYCLES = 1.4  # however little of a line it is for
+L2_PARTIAL_WRITE_CYCLES = 1.6  # to merge a sector that is written in part
 L2_HOLDS = 0.6  # of its size; each half keeps its own copy of what both read
 ATOMIC_CYCLES = 3.5  # between two lanes' atomics on one address
 ATOMIC_LINES = 64  # that L2 updates side by side
