@@ -130,7 +130,7 @@ def test_a_path_that_fails_stops_no_other_and_its_log_is_shared(machine, selftes
     assert "NVreg_RestrictProfilingToAdminUsers" in checks(shared, "failed")["counters", None]["reason"]
     assert paths(shared, "skipped") == {"source lines", "pc sampling"}
     assert paths(shared, "works") >= {"timeline", "derived counts", "copy baseline", "benchmark"}
-    assert excerpts(shared, "deep.log") == [[NO_PERMISSION]]
+    assert excerpts(shared, "deep.log") == [[NO_PERMISSION]] * 2  # of profile_application and pc_sampling
 
 
 @pytest.mark.parametrize(
