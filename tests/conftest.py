@@ -1,5 +1,6 @@
 import gc
 import os
+import shutil
 import sys
 import tarfile
 import tempfile
@@ -121,6 +122,13 @@ def programs(tmp_path_factory):
 def with_operators(tmp_path_factory):
     """The collector's recordings of real training, with operators: a folder for each program, from an H200."""
     return unpacked("operators", tmp_path_factory)
+
+
+@pytest.fixture(scope="session")
+def nvcc():
+    if not (compiler := os.environ.get("STALLWISE_TEST_NVCC") or shutil.which("nvcc")):
+        pytest.skip("STALLWISE_TEST_NVCC does not name NVIDIA's compiler, and there is none on the PATH")
+    return compiler
 
 
 @pytest.fixture(scope="session")

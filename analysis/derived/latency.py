@@ -95,7 +95,7 @@ class Latency:
         op, launch = self._ops[row], self._launch
         if op.kind == "matrix":
             self._matrix_free = max(self._matrix_free, self._now) + self._matrix_cycles[row]
-            return self._matrix_free - self._now + timing.SHORT_LATENCY
+            return float(self._matrix_free - self._now + timing.SHORT_LATENCY)
         if op.awaited_as == "memory" and op.kind in ("load", "atomic"):
             self._misses = np.minimum(self._misses + self._missing[row], 1)
             l2, dram = (

@@ -46,8 +46,8 @@ class DerivedLaunch:
         self.device, self.time_us = profile.device, measured.duration_us
         if _family(arch := self.device.arch or self.derivation.arch) != _family(self.derivation.arch):
             raise InputError(
-                f"The binary is for {self.derivation.arch}, which cannot run on {self.device.name or 'this GPU'} ({arch}). "
-                "Name the GPU that ran it in `gpu`, or compile it for this one."
+                f"The binary is for {self.derivation.arch}, which cannot run on {self.device.name or 'this GPU'} "
+                f"({arch}). Name the GPU that ran it in `gpu`, or compile it for this one."
             )
         self.grid = [int(size) for size in str(profile.launches.at[measured.launch, "grid"]).split(",")]
         self.blocks = math.prod(self.grid)

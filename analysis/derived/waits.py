@@ -67,7 +67,8 @@ class Waits:
         )
         ends = self._next_barrier.astype(np.int64)
         at_barriers = np.bincount(ends[ends >= 0], lag[ends >= 0], self._rows)
-        return stalls | {"barrier": stalls.get("barrier", 0) + at_barriers}, float(lag[ends < 0].sum())
+        barrier: Floats = stalls.get("barrier", 0.0) + at_barriers.astype(float)
+        return {**stalls, "barrier": barrier}, float(lag[ends < 0].sum())
 
     def _queue_for(self, unit: str) -> Stalls:
         """Where waves are held while a unit is full."""
@@ -91,7 +92,8 @@ class Waits:
         if (weights := self._runs * unknown * [op.space is not None for op in launch.code.ops]).any():
             weights *= np.where([op.kind == "atomic" for op in launch.code.ops], launch.device.traits.wave_size, 1)
             return {"other": weights / weights.sum()}
-        own = {kind: each for kind, each in self._latency.stalls.items() if kind != "barrier"} | {"other": self._runs}
+        own: Stalls = {kind: each for kind, each in self._latency.stalls.items() if kind != "barrier"}
+        own["other"] = self._runs
         return {kind: each / sum(each.sum() for each in own.values()) for kind, each in own.items()}
 
     def _settle(self) -> Stalls:

@@ -160,7 +160,7 @@ class Sources:
     def long(self, place: int) -> Values:
         source = self.data[place]
         bits = source.bits(self.threads) | source.bits(self.threads, 1) << WORD_BITS
-        return -bits if source.sign == "-" else ~bits if source.sign else bits
+        return np.asarray(-bits if source.sign == "-" else ~bits if source.sign else bits)
 
     def integer(self, place: int) -> Values:
         """As the type among the modifiers has it, and ordered as that type is."""
@@ -178,7 +178,7 @@ class Sources:
         else:
             value = bits.astype(np.uint32).view(np.float32).astype(np.float64)
         value = np.abs(value) if source.absolute else value
-        return -value if source.sign else value
+        return np.asarray(-value if source.sign else value)
 
     def flag(self, place: int) -> Values:
         return self.instruction.flags[place].flag(self.threads)

@@ -103,7 +103,7 @@ def _sorted(addresses: Values, active: Values) -> Values:
 def _firsts(ordered: Values, granule: int) -> Values:
     """Of sorted addresses, those that are the first in their sector, line or word."""
     keys = ordered >> granule.bit_length() - 1
-    firsts = ordered != _NOWHERE
+    firsts: Values = ordered != _NOWHERE
     firsts[..., 1:] &= keys[..., 1:] != keys[..., :-1]
     return firsts
 
@@ -121,18 +121,18 @@ def global_costs(addresses: Values, active: Values, size: int) -> dict[str, Valu
     }
 
 
-def copy_costs(addresses: Values, active: Values) -> dict[str, Values]:
+def copy_costs(sources: Values, targets: Values, active: Values) -> dict[str, Values]:
     """As measured on Hopper, for an asynchronous copy of 16 bytes a lane.
 
-    It bypasses L1, so only a pair of lanes can share a sector. Each eight lanes take a pass for every line that they
-    read, and another if a pair is split.
+    It bypasses L1, so two lanes share a sector only if they also fill one. Each eight lanes take a pass for every line
+    that they read, and another if they split a sector.
     """
-    pairs, eights = (_sorted(addresses.reshape(len(active), -1, n), active.reshape(len(active), -1, n)) for n in (2, 8))
-    sectors = _firsts(pairs, SECTOR_BYTES).sum(axis=2)
-    split = (sectors > 1).reshape(*eights.shape[:2], -1).any(axis=2)
+    halves = (sources ^ targets) & SECTOR_BYTES // 2
+    by_eights = len(active), -1, MATRIX_ROWS
+    ordered, split = _sorted(sources.reshape(by_eights), active.reshape(by_eights)), (halves > 0) & active
     return {
-        "global_sectors": sectors.sum(axis=1),
-        "copy_passes": (_firsts(eights, LINE_BYTES).sum(axis=2) + split).sum(axis=1),
+        "global_sectors": _firsts(_sorted(sources, active & ~split), SECTOR_BYTES).sum(axis=1) + split.sum(axis=1),
+        "copy_passes": (_firsts(ordered, LINE_BYTES).sum(axis=2) + split.reshape(by_eights).any(axis=2)).sum(axis=1),
     }
 
 

@@ -62,12 +62,16 @@ class _Sampled:
     def total(self, name: str) -> Values:
         return np.asarray(self.by_block(name) @ self.sample.weights)
 
+    def _of_busiest_warps(self, by_warp: Values) -> float:
+        return float(by_warp.reshape(self._shape[1:]).max(axis=1) @ self.sample.weights)
+
     def slowest_requests(self) -> Values:
         found, idle = np.zeros(self._shape[0]), self._totals.get("idle_executions", {})
         for rows, runs in self._totals["executions"].items():
             assert isinstance(rows, range)
-            for part, requests in ((rows, runs), *((row, runs - idle[row]) for row in rows if row in idle)):
-                found[_index(part)] = requests.reshape(self._shape[1:]).max(axis=1) @ self.sample.weights
+            found[_index(rows)] = self._of_busiest_warps(runs)
+            for row in idle.keys() & rows:
+                found[_index(row)] = self._of_busiest_warps(runs - idle[row])
         return found * self._shape[2]
 
 

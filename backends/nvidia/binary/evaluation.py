@@ -277,8 +277,10 @@ class Evaluation:
             return shared_costs(*arguments, "store" if len(access.places) > 1 else kind, matrix)
         if space == "local":
             return local_costs(*arguments)
-        bypasses = "BYPASS" in self._program.instructions[row].modifiers
-        return global_costs(*arguments) | (copy_costs(*arguments[:2]) if bypasses else {})
+        if len(access.places) == 1 or "BYPASS" not in self._program.instructions[row].modifiers:
+            return global_costs(*arguments)
+        targets = np.broadcast_to(access.places[0].base(self._registers) + access.places[0].offset, len(threads))
+        return global_costs(*arguments) | copy_costs(arguments[0], _by_warp(targets), arguments[1])
 
 
 def _by_warp(values: Values) -> Values:

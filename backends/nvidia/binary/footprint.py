@@ -130,7 +130,7 @@ class Footprint:
         return float(high - low)
 
     def _sweeps(self, rows: list[int]) -> int:
-        """How many rows or layers of the grid touch the very same addresses. The first block has a twin on each axis."""
+        """How many rows or layers of the grid touch the very same addresses, as block 0 and its twins tell."""
         bounds = np.array([(self.touched.rows[row].low, self.touched.rows[row].high) for row in rows])
         sweeps = 1
         for axis in (1, 2):

@@ -91,15 +91,15 @@ def read_launch(path: Path) -> LaunchFile:
 def _packed(value: bool | int | float | str | None, size: int, place: int) -> bytes:
     if value is None and size == _POINTER_BYTES:
         value = _ARRAY_SPACING * (place + 1)
-    if isinstance(value, str):
-        value = int(value, 16) if value.lower().startswith("0x") else bytes.fromhex(value)  # type: ignore[assignment]
+    if isinstance(value, str) and value.lower().startswith("0x"):
+        value = int(value, 16)
     if isinstance(value, float):
         return struct.pack(_REAL_FORMATS[size], value)
     if isinstance(value, int):
         return value.to_bytes(size, "little", signed=value < 0)
-    if value is None or len(value) != size:
+    if len(packed := bytes.fromhex(value or "")) != size:
         raise ValueError
-    return value
+    return packed
 
 
 def parameter_block(path: Path, given: LaunchFile, kernel: Kernel) -> bytes:

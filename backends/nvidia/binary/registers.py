@@ -24,14 +24,15 @@ _BLACKWELL = 100
 class _Layout(NamedTuple):
     """Of what the driver puts before the parameters."""
 
-    sizes: int  # of the block, and then of the grid
+    block: int
+    grid: int
     stack: int
     local_window: int
     shared_window: int | None = None
     dynamic_shared: int | None = None
 
 
-_LAYOUTS = {False: _Layout(0x0, 0x28, 0x20, 0x18, 0x2C), True: _Layout(0x360, 0x37C, 0x2F8)}
+_LAYOUTS = {False: _Layout(0x0, 0xC, 0x28, 0x20, 0x18, 0x2C), True: _Layout(0x360, 0x370, 0x37C, 0x2F8)}
 
 
 @dataclass(frozen=True)
@@ -63,7 +64,8 @@ def _parameter_bank(launch: Launch) -> Values:
     bank = np.full(max(base + len(arguments), layout.stack), -1)
     bank[base : base + len(arguments)] = arguments
     for offset, words in (
-        (layout.sizes, [*launch.block, *launch.grid]),
+        (layout.block, launch.block),
+        (layout.grid, launch.grid),
         (layout.stack, [STACK_TOP]),
         (layout.local_window, [0, LOCAL_WINDOW]),
         (layout.shared_window, [0, SHARED_WINDOW]),
@@ -129,7 +131,7 @@ class Registers:
         words = table[np.minimum(offsets // WORD_BYTES, len(table) - 1)]
         if (words[wanted] < 0).any():
             raise Unknown
-        return (words & WORD) >> offsets % WORD_BYTES * (WORD_BITS // WORD_BYTES)
+        return np.asarray((words & WORD) >> offsets % WORD_BYTES * (WORD_BITS // WORD_BYTES))
 
     def active(self) -> Values:
         if self.unknown is not None:
