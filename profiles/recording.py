@@ -236,8 +236,7 @@ class Recording:
             self._do_without_depth(self._neither(error), dispensable=True)
             return None
         if self._no_counters:
-            why = _cause(self._no_counters)
-            note = f"No counters were read, so the counts are derived from the kernel's binary and arguments. {why}"
+            note = f"No counters could be read, so counts are derived. {_cause(self._no_counters)}"
             manifest.notes.insert(0, note)
             profile.notes.insert(0, note)
         return profile
