@@ -123,6 +123,7 @@ class Counters(FiniteModel):
     work: list[Work] | None = None  # empty: counted, and there was none
     waves: float | None = None
     instructions: float | None = None  # per wave, not per lane
+    most_instructions: float | None = None  # of a derived launch, if no loop depends on data
     active_lanes: float | None = None  # per instruction
     stalls_pct: dict[StallKind, float] = {}  # shares of wave time
 

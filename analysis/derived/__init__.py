@@ -29,7 +29,7 @@ class _Modelled:
         launch = loads.launch
         figures = {"occupancy_pct": self._waits.occupancy_pct, "notes": [DERIVED, *launch.notes, *loads.notes]}
         counters = launch.counters.model_copy(update=launch.figures() | loads.traffic() | figures)
-        if not (launch.is_known and counters.instructions):
+        if not (launch.is_known and counters.most_instructions):
             return counters
         time_us = launch.time_us or self._waits.cycles / launch.clock_mhz + RAMP_US
         timed = counters.model_copy(update=loads.throughputs(time_us))

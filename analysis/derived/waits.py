@@ -43,7 +43,9 @@ class Waits:
     def occupancy_pct(self) -> float | None:
         launch, held = self._launch, self._held(self._stalls)
         share = launch.resident * launch.waves / launch.blocks / launch.holds.waves
-        return 100 * share * held / (held + self._empty) if launch.is_known and launch.counters.instructions else None
+        return (
+            100 * share * held / (held + self._empty) if launch.is_known and launch.counters.most_instructions else None
+        )
 
     def _held(self, stalls: Stalls) -> float:
         return float(sum(each.sum() for each in stalls.values()) + self._runs.sum())
@@ -86,11 +88,15 @@ class Waits:
     def _unexplained(self) -> Stalls:
         """It goes to what is unknown, and else to the latency that was modelled."""
         launch = self._launch
-        if not launch.counters.instructions:
-            return {"other": launch.unknown("executions") / launch.unknown("executions").sum()}
-        unknown = launch.unknown("global_sectors") | launch.unknown("shared_passes") | launch.unknown("local_sectors")
-        if (weights := self._runs * unknown * [op.space is not None for op in launch.code.ops]).any():
-            weights *= np.where([op.kind == "atomic" for op in launch.code.ops], launch.device.traits.wave_size, 1)
+        ops, uncounted = launch.code.ops, launch.unknown("executions")
+        unplaced = launch.unknown("global_sectors") | launch.unknown("shared_passes") | launch.unknown("local_sectors")
+        weights = self._runs * unplaced * [launch.device.traits.wave_size if op.kind == "atomic" else 1 for op in ops]
+        if uncounted.any():
+            most = launch.counters.most_instructions
+            weights = (
+                uncounted * 1.0 if most is None else weights + uncounted * (most - self._runs.sum()) / uncounted.sum()
+            )
+        if weights.any():
             return {"other": weights / weights.sum()}
         own: Stalls = {kind: each for kind, each in self._latency.stalls.items() if kind != "barrier"}
         own["other"] = self._runs

@@ -22,7 +22,7 @@ from stallwise.analysis.launches.names import is_collective
 from stallwise.analysis.launches.selection import Subject
 from stallwise.analysis.roofline.position import NO_OVERRIDES, Overrides
 from stallwise.schemas.counters import Counters
-from stallwise.schemas.findings import UNEXPLAINED, Diagnosis, Evidence, Finding
+from stallwise.schemas.findings import ROOF_CAUSES, UNEXPLAINED, Diagnosis, Evidence, Finding
 from stallwise.schemas.profile import Measurement
 from stallwise.schemas.units import clip
 
@@ -54,7 +54,7 @@ def _matters(weighed: _Weighed, context: KernelContext) -> bool:
 
 def _weigh(rules: tuple[Rule, ...], context: KernelContext, model: Model) -> list[_Weighed]:
     candidates = [found for rule in rules if (found := rule(context, model))]
-    if context.counters.derived and context.counters.instructions is None:
+    if context.counters.derived and context.counters.most_instructions is None:
         # Shares of instructions are then of those that are known, which may hold little of the time.
         explained = 1 - context.waiting("other") if context.time_us else 0
         for each in candidates:
@@ -168,7 +168,7 @@ def _finding(context: KernelContext, weighed: _Weighed, bound: float | None) -> 
     return finding
 
 
-def _not_derived(context: KernelContext, model: Model) -> list[str]:
+def _not_derived(context: KernelContext, model: Model, at_roof: bool) -> list[str]:
     if not context.counters.underived:
         return (
             []
@@ -181,18 +181,17 @@ def _not_derived(context: KernelContext, model: Model) -> list[str]:
         "bank_conflict": context.unknown("shared_passes") & context.accesses("shared"),
         "atomic_contention": context.unknown("global_sectors") & context.accesses("global", "atomic"),
     }
-    causes = "".join(f"{cause}, " for cause, rows in hidden.items() if rows.any())
+    causes = [cause for cause, rows in hidden.items() if rows.any()]
+    causes += [] if at_roof else ["whether it is at a roof"]
     gains = "" if model.loads else " No gain can be estimated."
     return [
-        f"Inside {context.subject.name}: the binary cannot tell {causes}{'or ' * bool(causes)}whether it is at a roof, "
+        f"Inside {context.subject.name}: the binary cannot tell {', '.join(causes) or 'all'}, "
         f"because of {'; '.join(context.counters.underived)}.{gains} Counters from ncu can."
     ]
 
 
 def _not_assessed(context: KernelContext, model: Model) -> list[str]:
     counters = context.counters
-    if counters.derived:
-        return _not_derived(context, model)
     unknown = {
         "uncoalesced_access": not context.has("ideal_global_sectors") and counters.load_efficiency_pct is None,
         "bank_conflict": not context.has("ideal_shared_passes") and counters.shared_conflict_passes is None,
@@ -261,6 +260,7 @@ def diagnose(subject: Subject, source_root: Path | None = None, overrides: Overr
         found = [_Weighed(rest, None)]
     if build := unoptimised_build(context):
         found = [_Weighed(build, None), *(each for each in found if each.candidate.effect and each not in residual)]
+    at_roof = any(each.candidate.cause in ROOF_CAUSES for each in found)
     gains = [each.speedup for each in found if each.speedup]
     combined = min(max(_together(found, model), *gains), bound or 1) if len(gains) > 1 else None
     return Diagnosis(
@@ -271,6 +271,8 @@ def diagnose(subject: Subject, source_root: Path | None = None, overrides: Overr
         combined_speedup=combined and round(combined, 2),
         max_speedup=bound and round(bound, 2),
         bound_assumes=bound_assumes(context, model.traffic),
-        not_assessed=_not_assessed(context, model),
+        not_assessed=_not_derived(context, model, at_roof)
+        if context.counters.derived
+        else _not_assessed(context, model),
         waste_seen=[each.candidate.cause for each in waste],
     )

@@ -11,7 +11,7 @@ from stallwise.analysis.roofline.stop import IF_NEEDED, memory_share, roof_fille
 
 def _memory_us(context: KernelContext, traffic: Traffic) -> float | None:
     needed, peak = traffic.needed_bytes, context.roofline.peak_gbps
-    if needed is None and context.counters.derived and context.counters.instructions:
+    if needed is None and context.counters.derived and context.counters.most_instructions:
         needed = context.counters.least_dram_bytes
     if needed is None or not peak:
         return None
@@ -59,16 +59,17 @@ def _compute_share(context: KernelContext) -> float:
     return max(shares)
 
 
-def may_come_from_l2(context: KernelContext) -> bool:
+def _may_come_from_l2(context: KernelContext) -> bool:
     """Derived bytes are those of cold caches, but the launch was timed as the program ran it."""
     return 0 < (context.counters.least_dram_bytes or 0) <= (context.device.l2_bytes or 0)
 
 
 def roof_reached(context: KernelContext, traffic: Traffic) -> Candidate | None:
     compute, roofline = _compute_share(context), context.roofline
-    if context.counters.underived or not (roof := roof_filled(roofline, traffic.needed_share, compute)):
+    if not (roof := roof_filled(roofline, traffic.needed_share, compute)):
         return None
-    if roof == "memory" and may_come_from_l2(context):
+    # What could not be derived supports no roof, but it cannot empty a DRAM that known accesses fill.
+    if _may_come_from_l2(context) if roof == "memory" else context.counters.underived:
         return None
     if roof == "memory":
         return Candidate(

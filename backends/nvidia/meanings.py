@@ -75,7 +75,9 @@ def _add(x: Sources) -> Results:
     if x.has("64"):
         if x.has("X") or not all(each.text.endswith("PT") for each in x.instruction.results[1:]):
             raise Unknown
-        return (reduce(operator.add, map(x.long, range(len(x.data)))),)
+        addends = [x.long(place) for place in range(len(x.data))]
+        x.threads.watch(reduce(operator.add, (each & WORD for each in addends)) - WORD)
+        return (reduce(operator.add, addends),)
     return _with_carries(x, reduce(operator.add, map(x.addend, range(len(x.data)))) + x.carries())
 
 

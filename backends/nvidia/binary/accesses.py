@@ -23,6 +23,7 @@ from stallwise.schemas.isa import Op, Space
 SECTOR_BYTES, LINE_BYTES, BANKS = 32, 128, 32
 MATRIX_ROW_BYTES, MATRIX_ROWS = 16, 8
 STACK_POINTER = "R1"
+_SHARED_SECTOR_BITS = 13
 _NOWHERE = np.iinfo(np.int64).max  # the address of a lane that takes no part, which sorts last
 _BRACKETS = re.compile(r"\[([^][]*)\]$")
 _SCALE = re.compile(r"\.X(\d+)")
@@ -127,12 +128,15 @@ def copy_costs(sources: Values, targets: Values, active: Values) -> dict[str, Va
     It bypasses L1, so two lanes share a sector only if they also fill one. Each eight lanes take a pass for every line
     that they read, and another if they split a sector.
     """
-    halves = (sources ^ targets) & SECTOR_BYTES // 2
     by_eights = len(active), -1, MATRIX_ROWS
-    ordered, split = _sorted(sources.reshape(by_eights), active.reshape(by_eights)), (halves > 0) & active
+    lanes, pairs = active.reshape(by_eights), sources // SECTOR_BYTES << _SHARED_SECTOR_BITS
+    pairs |= targets // SECTOR_BYTES & (1 << _SHARED_SECTOR_BITS) - 1
+    ordered = _sorted(sources.reshape(by_eights), lanes)
+    sectors = _firsts(_sorted(pairs.reshape(by_eights), lanes), 1).sum(axis=2)
+    splits = sectors > _firsts(ordered, SECTOR_BYTES).sum(axis=2)
     return {
-        "global_sectors": _firsts(_sorted(sources, active & ~split), SECTOR_BYTES).sum(axis=1) + split.sum(axis=1),
-        "copy_passes": (_firsts(ordered, LINE_BYTES).sum(axis=2) + split.reshape(by_eights).any(axis=2)).sum(axis=1),
+        "global_sectors": sectors.sum(axis=1),
+        "copy_passes": (_firsts(ordered, LINE_BYTES).sum(axis=2) + splits).sum(axis=1),
     }
 
 

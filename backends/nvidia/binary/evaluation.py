@@ -23,8 +23,8 @@ from stallwise.backends.nvidia.operands import WORD_BITS, Operand, Sources, Unkn
 from stallwise.schemas.isa import Space
 
 # Work is counted in instructions times threads, and not in seconds, so that every machine gives the same answer.
-MAX_WORK = 2_000_000_000
-THREADS_PER_STEP = 4000  # what a step costs besides, in threads
+MAX_WORK = 800_000_000
+THREADS_PER_STEP = 8000  # what a step costs besides, in threads
 ACCESS_STEPS = 4
 MAX_CALL_DEPTH = 16
 ON_DATA = "a branch on data"
@@ -46,7 +46,7 @@ class Plan:
         self.slice = Slice(program, self.assumed)
         self.conditions = [program.conditions(row) for row in range(len(program.ops))]
         self._steps: dict[int, list[_Step]] = {}
-        self._exits: dict[int, set[int]] = {}
+        self._loops: dict[int, tuple[set[int], set[int]]] = {}
 
     def steps(self, block: int) -> list[_Step]:
         if block not in self._steps:
@@ -62,10 +62,13 @@ class Plan:
 
     def loop(self, head: int) -> Loop:
         program, body = self.program, self.program.graph.loops[head]
-        if head not in self._exits:
+        if head not in self._loops:
             leaving = (program.blocks[each] for each in body if not body.issuperset(program.blocks[each].successors))
-            self._exits[head] = {row for block in leaving for row in program.comparisons(block.rows[-1], body)}
-        return Loop(self.slice.needed[head], self._exits[head])
+            rows = {row for block in leaving for row in program.comparisons(block.rows[-1], body)}
+            exits = {row for row in rows if any(each.register for each in program.instructions[row].data)}
+            carried = {name for name in self.slice.needed[head] if "R" in name}
+            self._loops[head] = exits, {row for row in program.rows_of(body) if carried & program.writes(row)}
+        return Loop(self.slice.needed[head], *self._loops[head])
 
     @cached_property
     def stack_slots(self) -> set[str]:
@@ -132,8 +135,8 @@ class Evaluation:
             if row is not None:
                 acting = self._holding(self._plan.conditions[row], threads)
                 self._run_row(row, threads, acting, everyone)
-                if loop and registers.margin is not None and registers.unknown is None:
-                    loop.margins[row] = registers.margin
+                if loop and (registers.margin is not None or row in loop.exits):
+                    loop.margins[row] = registers.margin if registers.unknown is None else None
         last = block.rows[-1]
         if block.otherwise is None:
             acting = threads

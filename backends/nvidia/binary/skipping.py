@@ -25,7 +25,7 @@ class _Trip(NamedTuple):
     threads: Values
     entry: int  # of the tally
     values: dict[str, Value]
-    margins: dict[int, Values]
+    margins: dict[int, Values | None]
 
 
 @dataclass
@@ -34,7 +34,8 @@ class Loop:
 
     carried: frozenset[str]  # the registers that a later trip needs
     exits: set[int]  # the comparisons that end it
-    margins: dict[int, Values] = field(default_factory=dict)  # of the trip under way, by row
+    sums: set[int]  # those that move a register on, and may carry into another
+    margins: dict[int, Values | None] = field(default_factory=dict)  # of the trip under way, by row
     _trips: list[_Trip] = field(default_factory=list)
     _evaluated: int = 0
     _last_skip: tuple[Repeat, int] | None = None  # with its period
@@ -94,20 +95,18 @@ class Loop:
 
     def _room(self, first: _Trip, middle: _Trip, last: _Trip) -> Values:
         """The periods that each warp can skip, leaving one whole and a last one to evaluate."""
-        ends = changes = np.full(len(last.threads), _NEVER)
-        for row in first.margins.keys() & middle.margins.keys() & last.margins.keys():
-            margin = last.margins[row]
-            slope = margin - middle.margins[row]
-            if slope.any():
-                closing = (slope == middle.margins[row] - first.margins[row]) & (np.sign(margin) * np.sign(slope) < 0)
-                left = np.where(closing, np.abs(margin) // np.maximum(np.abs(slope), 1), _NEVER)
-                left = np.where((margin == 0) & (slope != 0), 0, left)
-                ends, changes = (
-                    (np.minimum(ends, left), changes) if row in self.exits else (ends, np.minimum(changes, left))
-                )
+        ends = carries = changes = np.full(len(last.threads), _NEVER)
+        for row, margin in last.margins.items():
+            left, even = _periods_left(first.margins.get(row), middle.margins.get(row), margin)
+            if row in self.exits:  # one that cannot be foreseen may end the loop in any trip
+                ends = np.minimum(ends, np.where(even, left, 0))
+            elif row in self.sums:
+                carries = np.minimum(carries, left)
+            else:
+                changes = np.minimum(changes, np.where(even, left, _NEVER))
         if self._evaluated > PATIENCE:
             changes = np.maximum(changes, ends // SAMPLES + PATIENCE)
-        room = np.where(ends < _NEVER, np.minimum(ends, changes) - 2, 0)
+        room = np.where(ends < _NEVER, np.minimum(np.minimum(ends, carries), changes) - 2, 0)
         return np.asarray(np.maximum(_by_warp(np.where(last.threads, room, _NEVER)).min(axis=1), 0))
 
 
@@ -125,3 +124,13 @@ def _step(first: Value | None, middle: Value | None, last: Value) -> tuple[Value
         step = signed(last.words - middle.words & WORD)
         even = step == signed(middle.words - first.words & WORD)
     return step, even if last.unknown is None else even | last.unknown
+
+
+def _periods_left(first: Values | None, middle: Values | None, last: Values | None) -> tuple[Values, Values]:
+    """Until a margin reaches zero, and the threads in which it moves evenly. A word may get there by wrapping round."""
+    if first is None or middle is None or last is None:
+        return np.zeros(1, np.int64), np.zeros(1, bool)
+    slope, size = last - middle, np.abs(last)
+    moves_away = np.sign(last) * np.sign(slope) > 0
+    distance = np.where(moves_away, np.where(size > WORD, _NEVER, WORD + 1 - size), size)
+    return np.where(slope == 0, _NEVER, distance // np.maximum(np.abs(slope), 1)), slope == middle - first

@@ -44,12 +44,15 @@ def totals(launch: Launch, counts: Counts, code: Disassembly) -> Counters:
         _sum(columns[name][shared], most_sectors[shared]) for name in ("shared_passes", "ideal_shared_passes")
     )
     arithmetic, counted = rows((None,), "fp16", "fp32", "fp64", "matrix"), ~np.isnan(columns["lanes"])
+    work, all_work = work_in(code), _sum(columns["executions"][arithmetic], runs[arithmetic]) is not None
+    # Blackwell's products take their size from a descriptor.
+    unsized_products = runs[rows((None,), "matrix")].any() and not any(each.unit == "matrix" for each in work)
     instructions = _sum(columns["executions"], runs)
     lanes = ratio(columns["lanes"][counted].sum(), columns["executions"][counted].sum())
     declared = max(kernel.shared_bytes - RESERVED_SHARED_BYTES * kernel.includes_reserved_shared, 0)
     return Counters(
         derived=True,
-        underived=counts.unknown,
+        underived=counts.unknown + ["the size of its matrix products"] * bool(unsized_products and all_work),
         registers_per_thread=kernel.registers,
         shared_bytes_per_block=declared + launch.dynamic_shared_bytes,
         scratch_bytes_per_thread=kernel.stack_bytes,
@@ -61,8 +64,9 @@ def totals(launch: Launch, counts: Counts, code: Disassembly) -> Counters:
         local_bytes=in_sectors("local_sectors", local, SECTOR_BYTES),
         shared_passes=passes,
         shared_conflict_passes=None if passes is None or ideal is None else passes - ideal,
-        work=None if _sum(columns["executions"][arithmetic], runs[arithmetic]) is None else work_in(code),
+        work=work if all_work and not unsized_products else None,
         waves=prod(launch.grid) * launch.warps_per_block,
         instructions=instructions,
+        most_instructions=float(runs.sum()) if np.isfinite(runs.sum()) else None,
         active_lanes=instructions and lanes,
     )

@@ -55,10 +55,9 @@ def test_a_last_block_that_is_partly_full(count):
     assert not axpy.counters.underived
 
 
-@pytest.mark.parametrize("start", [1 << 40, (1 << 40) - 8 * 50 * MILLION], ids=["plain", "across 4 GB"])
-def test_a_long_loop_is_skipped_exactly(count, start):
-    n = 200 * MILLION + 12345
-    stream = count("grid_stride", 4, 256, start, Y, n)
+@pytest.mark.parametrize("n", [200 * MILLION + 12345, 9_000_000_001])
+def test_a_long_loop_is_skipped_exactly(count, n):
+    stream = count("grid_stride", 4, 256, (1 << 40) - 8 * 50 * MILLION, Y, n)  # the pointer's low word wraps
     assert stream.operations == {("vector", "fp64"): n}
     assert stream.counters.read_bytes == stream.counters.written_bytes == pytest.approx(8 * n, abs=32)
 
@@ -97,6 +96,10 @@ def test_loops_and_grids_that_are_triangular(count):
     assert lower.lanes("store") == pytest.approx(128 * 200 * 201 / 2, rel=0.05)
     nested = count("nested", 2, 32, X, Y, 3000, 500)
     assert nested.lanes("load") == pytest.approx(64 * sum(range(500, 3500)), rel=0.01)
+
+
+def test_an_exit_that_cannot_be_foreseen_is_not_skipped_past(count):
+    assert count("square_root", 1, 32, X, 40_000, 300 * 300).lanes("store") == 300 * 32
 
 
 def test_a_second_pass_comes_from_dram_only_if_no_cache_can_hold_the_first(count):

@@ -55,6 +55,11 @@ KERNEL nested(const float* x, float* y, int outer, int inner) {
   y[INDEX] = sum;
 }
 
+KERNEL square_root(float* x, int n, int square) {
+#pragma unroll 1
+  for (int i = 0; i < n && i * i < square; ++i) x[i * 32 + threadIdx.x] = 1;
+}
+
 KERNEL two_passes(const float* x, float* y, int width) {
   const float* row = x + size_t(blockIdx.x) * width;
   float most = 0, sum = 0;
