@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from stallwise.analysis.launches.selection import select
-from stallwise.backends.registry import read_capture
+from stallwise.profiles.merge import read_profile
 
 DATA = Path(__file__).parent.parent / "tests/data"
 BUNDLED = ("zoo", "pairs", "structure")
@@ -24,7 +24,7 @@ class Case:
     launch: int = 0
 
     def subject(self):
-        return select(read_capture(self.report), launch=self.launch)
+        return select(read_profile(self.report, own=False), launch=self.launch)
 
 
 def unpack(name, scratch):
@@ -33,13 +33,16 @@ def unpack(name, scratch):
     return Path(scratch, name)
 
 
-def recorded(folder):
-    """From a folder that record_pairs.py wrote."""
+def recorded(folder, profile="before.ncu-rep"):
+    """From a folder that record_pairs.py wrote. With "launch.json", those of its kernels that have one."""
     for path in sorted(folder.glob("*/truth.json")):
         truth = json.loads(path.read_text())
-        causes, gain = {truth["cause"], truth.get("also")} - {None}, truth.get("speedup")
+        also, gain = truth.get("also") or [], truth.get("speedup")
+        causes = {truth["cause"], *([also] if isinstance(also, str) else also)}
+        gain = truth.get("launch_speedup", gain) if profile == "launch.json" else gain
         lines = truth["lines"] + truth.get("also_lines", [])
-        yield Case(path.parent.name, path.with_name("before.ncu-rep"), causes, gain, gain, lines)
+        if path.with_name(profile).exists():
+            yield Case(path.parent.name, path.with_name(profile), causes, gain, gain, lines)
 
 
 def ladders(table, clones):

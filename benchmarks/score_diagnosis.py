@@ -107,7 +107,7 @@ def score(title, cases):
             ours[label].append(right)
         if case.speedup:
             estimates[rate_estimate(gain, case.speedup)] += 1
-        if advice := ncu_advice(case):
+        if case.report.suffix != ".json" and (advice := ncu_advice(case)):
             hottest = hotspots(subject.code, None)[0].line_number if case.lines else None
             for label, right in mark(case, advice[0], hottest, advice[1]).items():
                 theirs[label].append(right)
@@ -123,12 +123,14 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folders", nargs="*", type=Path, help="Written by record_pairs.py. Default: the bundled sets.")
     parser.add_argument("--ladders", nargs=2, type=Path, metavar=("TABLE", "CLONES"), help="Public kernels instead.")
+    parser.add_argument("--no-counters", action="store_true", help="Read each kernel's launch.json, not its report.")
     arguments = parser.parse_args()
     if arguments.ladders:
         return score(arguments.ladders[0].name, ladders(*arguments.ladders))
     with tempfile.TemporaryDirectory() as scratch:
         for folder in arguments.folders or [unpack(name, scratch) for name in BUNDLED]:
-            score(folder.name, recorded(folder))
+            if cases := list(recorded(folder, "launch.json" if arguments.no_counters else "before.ncu-rep")):
+                score(folder.name, cases)
 
 
 if __name__ == "__main__":

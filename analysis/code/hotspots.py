@@ -167,6 +167,8 @@ class Hotspots:
         return (columns.isa[at.row], kernel, at.row if at.code.complete else columns.address[at.row])
 
     def _shares(self, rows: Sequence[At]) -> dict[str, Any]:
+        if rows[0].code.derivation and _count(rows, "executions") is None:
+            return {}  # the time that is left for such rows cannot be divided among them
         blamed = sum(float(blame(code).blamed[numbers].sum()) for code, numbers in _by_code(rows).items())
         return {
             "share_pct": percent(_cost(rows), self.total),

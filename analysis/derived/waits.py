@@ -93,9 +93,8 @@ class Waits:
         weights = self._runs * unplaced * [launch.device.traits.wave_size if op.kind == "atomic" else 1 for op in ops]
         if uncounted.any():
             most = launch.counters.most_instructions
-            weights = (
-                uncounted * 1.0 if most is None else weights + uncounted * (most - self._runs.sum()) / uncounted.sum()
-            )
+            each = 1.0 if most is None else (most - self._runs.sum()) / uncounted.sum()
+            weights = weights * (most is not None) + np.where(uncounted, each, 0)
         if weights.any():
             return {"other": weights / weights.sum()}
         own: Stalls = {kind: each for kind, each in self._latency.stalls.items() if kind != "barrier"}

@@ -260,6 +260,8 @@ def diagnose(subject: Subject, source_root: Path | None = None, overrides: Overr
         found = [_Weighed(rest, None)]
     if build := unoptimised_build(context):
         found = [_Weighed(build, None), *(each for each in found if each.candidate.effect and each not in residual)]
+    if context.counters.underived and not (found and model.loads):
+        bound = None  # it leaves out what is unknown, which may be all that holds the time
     at_roof = any(each.candidate.cause in ROOF_CAUSES for each in found)
     gains = [each.speedup for each in found if each.speedup]
     combined = min(max(_together(found, model), *gains), bound or 1) if len(gains) > 1 else None

@@ -40,6 +40,12 @@ CALLS = {
     "listing": [("analyze_instruction_hotspots", {"profile": SCATTER, "listing": True, "top_n": 6, "offset": 8})],
     "zoo": [("diagnose", {"profile": f"zoo/{case}/before.ncu-rep"}) for case in ZOO.split()],
     "pairs": [("diagnose", {"profile": f"pairs/{case}/before.ncu-rep"}) for case in PAIRS.split()],
+    "launch_file": [
+        *whole_answer("pairs/heat_step/launch.json"),
+        *about("pairs/heat_step/launch.json", "pc_sampling"),
+        *about("pairs/cell_chemistry/launch.json", "diagnose", "analyze_instruction_hotspots"),
+        ("compare_profiles", {"before": "pairs/sobel/launch.json", "after": "pairs/sobel/before.ncu-rep"}),
+    ],
     "comparisons": [
         ("compare_profiles", {"before": f"zoo/{case}/before.ncu-rep", "after": f"zoo/{case}/after.ncu-rep"})
         for case in ("transpose_scatter", "scale", "half_grid")

@@ -27,6 +27,11 @@ MAX_WARNING_BYTES = 420
 R = TypeVar("R", bound=Reply)
 
 
+def about_counts(counts: Counts | None) -> str:
+    """To follow a summary."""
+    return " Counts are derived from the binary, not measured." if counts == "derived" else ""
+
+
 def _fair_share(sources: Sequence[list[str]]) -> list[str]:
     """The sources take turns, and warnings that differ only in numbers, as those of ranks do, come last."""
     turns: dict[str, tuple[int, int]] = {}
@@ -129,7 +134,7 @@ class Opened:
         reply.profile_id = self.profile_id
         if isinstance(reply, Counted):
             reply.counts = reply.counts or self.counts
-            reply.summary += " Counts are derived from the binary, not measured." * (reply.counts == "derived")
+            reply.summary += about_counts(reply.counts)
         if self.run_summary:
             reply.summary = f"{reply.summary} {self.run_summary}"
         sources = self.profile.notes, caveats_of(self.profile), self.notes, reply.warnings

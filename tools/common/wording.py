@@ -31,6 +31,8 @@ def about_kernel(subject: Subject, bottleneck: str | None = None) -> str:
 
 def about_hotspot(spot: Hotspot, counts: Counts | None = None) -> str:
     place = brief_location(Frame(spot.file, spot.line_number)) if spot.file else spot.address_range or "one instruction"
+    if spot.share_pct is None and counts == "derived":
+        return f"The time seems to go to code whose counts are unknown, such as {place}."
     if spot.share_pct is None:
         return f"The most executed code is {place}; the capture has no samples to tell where the time goes."
     stall = f", mostly stalled on {spot.top_stall}" if spot.top_stall and (spot.stall_percent or 0) > 50 else ""

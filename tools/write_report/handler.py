@@ -27,7 +27,7 @@ from stallwise.schemas.counters import Device
 from stallwise.schemas.plain_text import harmless_copy
 from stallwise.schemas.report import METRICS, REPORT_FILES, ROOFLINE_PICTURE, TEXT, TIMELINE_PICTURE, TRACE
 from stallwise.schemas.roofline import Metrics, ReportReply
-from stallwise.tools.common.opened import Opened
+from stallwise.tools.common.opened import Opened, about_counts
 from stallwise.tools.common.program_wording import about_overview, about_program
 from stallwise.tools.common.without_kernels import about_program_alone, overview_without_kernels
 from stallwise.tools.common.wording import about_harness
@@ -101,7 +101,7 @@ def answer(arguments: ReportArguments, workspace: Workspace) -> ReportReply:
     operators = _about_operators(scope, device, arguments.peak_tflops) if scope else None
     warnings += [operators.counts.lacks] if operators and operators.counts.lacks else []
     report = Report(
-        opening,
+        opening + about_counts(opened.counts),
         overview,
         kernel,
         about_program(overview.time) if overview.time and not overview.program_leads else "",

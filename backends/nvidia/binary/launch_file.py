@@ -3,6 +3,7 @@
 import json
 import re
 import struct
+from difflib import get_close_matches
 from math import prod
 from pathlib import Path
 from typing import Annotated
@@ -19,6 +20,8 @@ NAME = "launch.json"
 MAX_BYTES = 1 << 20
 MAX_BLOCK_THREADS = 1024
 _KEYS = re.compile(rb'"(binary|kernel|grid|block|arguments)"\s*:', re.IGNORECASE)
+_OWN_KEYS = re.compile(rb'"(binary|arguments)"\s*:', re.IGNORECASE)
+_OPENING = re.compile(rb"(\xef\xbb\xbf)?\s*[{`/#]")
 _ENOUGH_KEYS = 3
 _REAL_FORMATS = {2: "<e", 4: "<f", 8: "<d"}
 _POINTER_BYTES = 8
@@ -48,7 +51,7 @@ _Bytes = Annotated[int, Field(ge=0, lt=1 << 62), BeforeValidator(_number)]
 
 
 class LaunchFile(BaseModel):
-    model_config = ConfigDict(allow_inf_nan=False)
+    model_config = ConfigDict(allow_inf_nan=False, extra="allow", str_strip_whitespace=True)
 
     gpu: str | None = None
     binary: str = Field(min_length=1)
@@ -63,10 +66,11 @@ class LaunchFile(BaseModel):
 
 
 def looks_like_one(path: Path) -> bool:
-    """By its first bytes, which a long list of arguments can fill."""
-    head = head_of(path).removeprefix(b"\xef\xbb\xbf").lstrip()
-    keys = {key.lower() for key in _KEYS.findall(head)}
-    return head.startswith(b"{") and (b"binary" in keys or b"arguments" in keys) and len(keys) >= _ENOUGH_KEYS
+    """Its arguments can fill the first bytes, and a comment or a fence can stand before it."""
+    if not (_OPENING.match(head := head_of(path)) and _OWN_KEYS.search(head)):
+        return False
+    with path.open("rb") as file:
+        return len({key.lower() for key in _KEYS.findall(file.read(MAX_BYTES))}) >= _ENOUGH_KEYS
 
 
 def read_launch(path: Path) -> LaunchFile:
@@ -75,11 +79,9 @@ def read_launch(path: Path) -> LaunchFile:
     try:
         given = json.loads(path.read_text("utf-8-sig", "replace"))
         fields = {key.strip().lower(): value for key, value in given.items()}
-        if strange := [key for key in fields if key not in LaunchFile.model_fields and key[:1] != "_"]:
-            raise InputError(
-                f"{path} has the key {clip(strange[0], 40)!r}, which a launch file does not. Use "
-                f"{', '.join(LaunchFile.model_fields)}; start a comment's key with _."
-            )
+        for key in fields.keys() - LaunchFile.model_fields.keys():
+            if meant := get_close_matches(key, LaunchFile.model_fields.keys() - fields.keys(), 1):
+                raise InputError(f"{path} has the key {clip(key, 40)!r}. Call it {meant[0]!r}, or leave it out.")
         return LaunchFile.model_validate(fields)
     except ValidationError as error:
         first = error.errors()[0]

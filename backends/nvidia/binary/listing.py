@@ -17,6 +17,7 @@ OLDEST_ARCH = 75
 _INSTRUCTION = re.compile(r"\s+/\*([0-9a-f]{4,})\*/\s+(.*?)\s*;")
 _FRAME = re.compile(r'\s*//## File "(.*?)", line (\d+)( inlined at .*)?')
 _LABEL_USE = re.compile(r"`\((.*?)\)")
+_INDIRECT = re.compile(r"\b(BRX|JMX)")
 _ANNOTATION = re.compile(r'\s*\(\*"(.*?)"\*\)')
 
 
@@ -41,7 +42,13 @@ def _nvdisasm() -> str:
 def disassemble(cubin: Cubin, kernel: Kernel, name: str) -> Listing:
     if int(kernel.arch.removeprefix("sm_")) < OLDEST_ARCH:
         raise InputError(f"{cubin.path} is for {kernel.arch}, and nvdisasm reads sm_{OLDEST_ARCH} and later. Use ncu.")
-    command = [_nvdisasm(), "-c", "-gi", "-fun", str(kernel.symbol), str(cubin.path.absolute())]
+    # Its analysis of the data flow takes a third of the time, and only adds where jump tables lead.
+    listing = _run(cubin, kernel, name, "--no-dataflow")
+    return _run(cubin, kernel, name) if any(_INDIRECT.search(text) for text in listing.texts) else listing
+
+
+def _run(cubin: Cubin, kernel: Kernel, name: str, *options: str) -> Listing:
+    command = [_nvdisasm(), "-c", "-gi", *options, "-fun", str(kernel.symbol), str(cubin.path.absolute())]
     try:
         ran = subprocess.run(
             command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace", timeout=TIMEOUT_S

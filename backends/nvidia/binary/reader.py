@@ -32,6 +32,9 @@ from stallwise.schemas.profile import (
     Profile,
     launch_table,
 )
+from stallwise.schemas.units import clip, first_few
+
+KEYS_SHOWN = 3
 
 
 def _pipe(op: Op) -> Pipe | None:
@@ -97,6 +100,8 @@ class _Derived:
 
 
 def _launch_file(path: Path) -> Path | None:
+    if path.is_dir() and any(path.glob("*.ncu-rep*")):  # what was measured goes first
+        return None
     file = path / launch_file.NAME if path.is_dir() else path
     return file if file.is_file() and launch_file.looks_like_one(file) else None
 
@@ -114,11 +119,13 @@ def read(path: Path) -> Profile | None:
     given = read_launch(file)
     derived = _Derived(file, given)
     name = _demangled(derived.symbol)
+    unused = first_few([clip(key, 40) for key in given.model_extra or () if not key.startswith("_")], KEYS_SHOWN)
     grid, block = ([",".join(map(str, shape))] for shape in (given.grid, given.block))
     return Profile(
         given.device or Device(vendor="nvidia", name=given.gpu, wave_size=WARP_SIZE),
         launch_table(kernel=[name], duration_us=[given.duration_us], grid=grid, block=block),
         [Measurement(name, 0, given.duration_us, derived.counters, lambda: derived.code, derived=True)],
+        notes=[f"These keys of {file.name} were not used: {unused}."] if unused else [],
         symbols={name: derived.symbol},
         files=[file, derived.cubin.path],
     )

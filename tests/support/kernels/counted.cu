@@ -117,6 +117,13 @@ extern "C" __global__ void __maxnreg__(24) spilled(const float* x, float* y, int
   y[INDEX] = sum;
 }
 
+#define CASE(n) case n: for (int k = 0; k <= n % 3; ++k) x[INDEX + 4096 * (n + 16 * k)] = n; asm volatile("// " #n); break;
+KERNEL cases(volatile float* x) {
+  switch (threadIdx.x % 16) {
+    CASE(0) CASE(1) CASE(2) CASE(3) CASE(4) CASE(5) CASE(6) CASE(7) CASE(8) CASE(9) CASE(10) CASE(11) CASE(12) CASE(13)
+  }
+}
+
 KERNEL maths(float* x, double* y) {
   float a = x[INDEX];
   x[INDEX] = sinf(a) + 1 / a + sqrtf(a) + 3 / (a + 2) + logf(a) + expf(a);
