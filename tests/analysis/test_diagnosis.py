@@ -20,7 +20,7 @@ ZOO = [
     *("axpy", "four_ways", "half_grid", "half_matmul", "invert", "logistic", "moments", "normalize", "pairs_sum"),
     *("relax", "scale", "shift", "smooth", "total", "transpose_scatter", "transpose_tile", "two_ways", "window"),
 ]
-GAIN_IS_UNDERSTATED = {"total", "attention", "row_entropy"}  # see docs/accuracy.md
+GAIN_IS_UNDERSTATED = {"total", "attention", "row_entropy"}  # see docs/diagnosis.md
 GAIN_IS_OVERSTATED = {"add_positions", "scanned_product"}
 AN_EXACT_FIX_GOES_FIRST = {"attention"}  # its planted fault needs TF32
 MI300X = Device(vendor="amd", name="AMD Instinct MI300X", arch="gfx942", units=304, wave_size=64, max_waves_per_unit=32)

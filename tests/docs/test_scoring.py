@@ -1,4 +1,4 @@
-"""The script behind docs/accuracy.md."""
+"""The script behind the scores in docs/diagnosis.md."""
 
 from pathlib import Path
 

@@ -28,7 +28,7 @@ class Compiled:
 
 @cache
 def _printed(cubin):
-    return subprocess.run([_nvdisasm(), "-c", "-gi", cubin], check=True, capture_output=True, text=True).stdout
+    return subprocess.run([_nvdisasm(), "-c", "-gi", "-ndf", cubin], check=True, capture_output=True, text=True).stdout
 
 
 def disassemble_each_cubin_once(monkeypatch):

@@ -50,6 +50,7 @@ class Place:
 class Access:
     places: tuple[Place, ...]  # an asynchronous copy has two; none where no register tells, as for a texture
     size: int  # in bytes, for each lane
+    function: int = 0  # each has a stack frame of its own
     lanes: int = len(LANES)  # that give an address
     reads_if: Operand | None = None  # otherwise a copy fills in zeros
 
@@ -65,7 +66,7 @@ class Access:
         place = self.places[0] if self.places else None
         if not place or place.space != "local" or [each.name() for each, _, _ in place.terms] != [STACK_POINTER]:
             return []
-        return [f"stack {place.offset + at}" for at in range(0, self.size - WORD_BYTES + 1, WORD_BYTES)]
+        return [f"stack {self.function} {place.offset + at}" for at in range(0, self.size - WORD_BYTES + 1, WORD_BYTES)]
 
 
 def _place(text: str, space: Space, is_long: bool) -> Place | None:
@@ -81,7 +82,7 @@ def _place(text: str, space: Space, is_long: bool) -> Place | None:
     return Place(space, tuple(terms), sum(each.number or 0 for each in parts))
 
 
-def access_of(instruction: Instruction, op: Op) -> Access | None:
+def access_of(instruction: Instruction, op: Op, function: int) -> Access | None:
     if op.space in (None, "constant") or instruction.name in _TENSOR_MEMORY:
         return None
     assert op.space
@@ -92,9 +93,9 @@ def access_of(instruction: Instruction, op: Op) -> Access | None:
         return Access((), 0)
     found_places = tuple(filter(None, places))
     if instruction.name in ("LDSM", "STSM"):
-        return Access(found_places, MATRIX_ROW_BYTES, MATRIX_ROWS * op.access_bytes // WORD_BYTES)
+        return Access(found_places, MATRIX_ROW_BYTES, lanes=MATRIX_ROWS * op.access_bytes // WORD_BYTES)
     reads_if = next(iter(instruction.flags), None) if instruction.name == "LDGSTS" else None
-    return Access(found_places, op.access_bytes, reads_if=reads_if)
+    return Access(found_places, op.access_bytes, function, reads_if=reads_if)
 
 
 def _sorted(addresses: Values, active: Values) -> Values:

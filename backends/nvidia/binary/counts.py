@@ -83,7 +83,7 @@ def _sampled(plan: Plan, launch: Launch) -> _Sampled:
     few = _Sampled(plan, launch, FEW_BLOCKS)
     work = few.by_block("lanes").sum(axis=0) - few.by_block("idle_lanes").sum(axis=0)
     threads, evaluated = 32 * launch.warps_per_block, len(few.sample.blocks)
-    affordable = int(evaluated * MAX_WORK / 4 / few.evaluation.work)
+    affordable = int(evaluated * MAX_WORK / 8 / few.evaluation.work)
     many = min(MANY_BLOCKS, MANY_THREADS // threads, affordable)
     differ = np.ptp(work) > ALIKE * work.max() and evaluated < prod(launch.grid)
     return _Sampled(plan, launch, many) if differ and many > evaluated else few

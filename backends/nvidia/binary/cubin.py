@@ -21,6 +21,7 @@ _CUDA_MACHINE, _ENTRY = 190, 0x10
 _NEW_ABI = 8  # which moves the architecture to the second byte of the flags
 _SIZED = 4  # an attribute with a value of its own length
 _PARAMETER_BANK, _STACK, _PARAMETER, _PARAMETER_V2, _REGISTERS = 0x0A, 0x12, 0x17, 0x45, 0x2F
+_JUMP_TABLES = 0x34
 _UNBOUNDED = 0xFFFFFFFF
 _LARGE_PARAMETER_BYTES = 0xFFFF
 
@@ -37,10 +38,19 @@ class Kernel:
     parameters: list[tuple[int, int]]  # the offset and the size of each
     constants: bytes  # bank 2, which the compiler fills
     external_functions: frozenset[str]
+    jump_tables: dict[int, list[int]]  # the addresses that each indirect branch can reach, by its own
 
     @property
     def parameter_bytes(self) -> int:
         return max((offset + size for offset, size in self.parameters), default=0)
+
+
+def _jump_tables(value: bytes) -> dict[int, list[int]]:
+    tables, words = {}, [word for (word,) in struct.iter_unpack("<I", value)]
+    while words:
+        branch, _, count, *words = words
+        tables[branch], words = words[:count], words[count:]
+    return tables
 
 
 class Cubin:
@@ -113,10 +123,12 @@ class Cubin:
             for attribute, value in self._attributes(".nv.info")
             if attribute in (_REGISTERS, _STACK) and struct.unpack("<II", value)[0] == symbol
         }
-        base, parameters = 0, {}
+        base, parameters, jump_tables = 0, {}, {}
         for attribute, value in self._attributes(f".nv.info.{name}"):
             if attribute == _PARAMETER_BANK:
                 base = struct.unpack("<IHH", value)[1]
+            elif attribute == _JUMP_TABLES:
+                jump_tables |= _jump_tables(value)
             elif attribute in (_PARAMETER, _PARAMETER_V2):
                 _, ordinal, offset, packed = struct.unpack("<IHHI", value)
                 parameters[ordinal] = (
@@ -135,6 +147,7 @@ class Cubin:
             [parameters[ordinal] for ordinal in sorted(parameters)],
             self._section(f".nv.constant2.{name}"),
             frozenset(each for each in undefined if not re.match(r"__U[A-Z]+", each)),
+            jump_tables,
         )
 
     @property

@@ -13,9 +13,10 @@ import numpy as np
 from stallwise.backends.nvidia.binary.accesses import Access, Place, copy_costs, global_costs, local_costs, shared_costs
 from stallwise.backends.nvidia.binary.footprint import Touched
 from stallwise.backends.nvidia.binary.graph import END
-from stallwise.backends.nvidia.binary.program import Program, Slice
+from stallwise.backends.nvidia.binary.program import Program
 from stallwise.backends.nvidia.binary.registers import LOCAL_WINDOW, SHARED_WINDOW, Launch, Registers, Value
 from stallwise.backends.nvidia.binary.skipping import Loop
+from stallwise.backends.nvidia.binary.slicing import Slice
 from stallwise.backends.nvidia.binary.slow_paths import OrdinarySources, assumed_comparisons
 from stallwise.backends.nvidia.binary.tally import Tally
 from stallwise.backends.nvidia.meanings import LANES, evaluate
@@ -23,7 +24,7 @@ from stallwise.backends.nvidia.operands import WORD_BITS, Operand, Sources, Unkn
 from stallwise.schemas.isa import Space
 
 # Work is counted in instructions times threads, and not in seconds, so that every machine gives the same answer.
-MAX_WORK = 800_000_000
+MAX_WORK = 1_600_000_000
 THREADS_PER_STEP = 8000  # what a step costs besides, in threads
 ACCESS_STEPS = 4
 MAX_CALL_DEPTH = 16
@@ -116,7 +117,7 @@ class Evaluation:
             for target, going in ways:
                 if target != END:
                     waiting[target] = waiting[target] | going if target in waiting else going
-                    if (number, target) not in graph.back_edges:
+                    if number not in graph.loops.get(target, ()):
                         loops.pop(target, None)
                 elif depth:  # threads that return go on in the caller
                     alone = False
@@ -147,6 +148,8 @@ class Evaluation:
         if acting is None or ways is None:
             return self._pass_over(number, threads)
         if block.opaque and acting.any():
+            lost = block.taken == [END]  # it may lead anywhere
+            self._give_up(set(range(len(self._program.blocks))) if lost else set(), last, block.opaque, acting)
             self.unknown.reasons[last] = block.opaque
         if block.callee is not None and acting.any():
             self._run(block.callee, acting, everyone and acting is threads, depth + 1)
@@ -239,7 +242,7 @@ class Evaluation:
         op, registers = self._program.ops[row], self._registers
         self.work += ACCESS_STEPS * self._step_work
         if op.space in ("local", "generic") and op.kind == "store" and not access.slots:
-            registers.forget(self._plan.stack_slots if op.space == "local" else (), threads)
+            registers.forget(self._plan.stack_slots, threads)
         if not access.places and op.space:
             self.unknown.addresses.add((row, "global" if op.space == "texture" else op.space))
         for place in access.places:

@@ -17,7 +17,6 @@ OLDEST_ARCH = 75
 _INSTRUCTION = re.compile(r"\s+/\*([0-9a-f]{4,})\*/\s+(.*?)\s*;")
 _FRAME = re.compile(r'\s*//## File "(.*?)", line (\d+)( inlined at .*)?')
 _LABEL_USE = re.compile(r"`\((.*?)\)")
-_INDIRECT = re.compile(r"\b(BRX|JMX)")
 _ANNOTATION = re.compile(r'\s*\(\*"(.*?)"\*\)')
 
 
@@ -29,7 +28,6 @@ class Listing:
     texts: list[str] = field(default_factory=list)
     frames: list[tuple[Frame, ...]] = field(default_factory=list)
     callees: dict[int, str] = field(default_factory=dict)  # the function that a row calls by name
-    jump_tables: dict[int, list[int]] = field(default_factory=dict)  # the addresses that an indirect branch can reach
 
 
 def _nvdisasm() -> str:
@@ -42,13 +40,8 @@ def _nvdisasm() -> str:
 def disassemble(cubin: Cubin, kernel: Kernel, name: str) -> Listing:
     if int(kernel.arch.removeprefix("sm_")) < OLDEST_ARCH:
         raise InputError(f"{cubin.path} is for {kernel.arch}, and nvdisasm reads sm_{OLDEST_ARCH} and later. Use ncu.")
-    # Its analysis of the data flow takes a third of the time, and only adds where jump tables lead.
-    listing = _run(cubin, kernel, name, "--no-dataflow")
-    return _run(cubin, kernel, name) if any(_INDIRECT.search(text) for text in listing.texts) else listing
-
-
-def _run(cubin: Cubin, kernel: Kernel, name: str, *options: str) -> Listing:
-    command = [_nvdisasm(), "-c", "-gi", *options, "-fun", str(kernel.symbol), str(cubin.path.absolute())]
+    # Its analysis of the data flow would take a third of the time.
+    command = [_nvdisasm(), "-c", "-gi", "--no-dataflow", "-fun", str(kernel.symbol), str(cubin.path.absolute())]
     try:
         ran = subprocess.run(
             command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace", timeout=TIMEOUT_S
@@ -81,9 +74,6 @@ def parse(printed: str, name: str) -> Listing:
             labels[line[:-1]] = len(listing.texts)
     addresses = {label: listing.addresses[row] for label, row in labels.items() if row < len(listing.addresses)}
     for row, text in enumerate(listing.texts):
-        for note in _ANNOTATION.findall(text):
-            if note.startswith("BRANCH_TARGETS "):
-                listing.jump_tables[row] = [addresses[each] for each in note.split()[1].split(",") if each in addresses]
         if "CALL" in text and (used := _LABEL_USE.search(text)) and not used[1].startswith(".L"):
             listing.callees[row] = used[1]
         listing.texts[row] = _LABEL_USE.sub(lambda used: hex(addresses.get(used[1], 0)), _ANNOTATION.sub("", text))

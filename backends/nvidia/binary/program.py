@@ -1,15 +1,16 @@
-"""A kernel's code as basic blocks, with the instructions that its addresses and branches depend on."""
+"""A kernel's code as basic blocks, without the paths that are known not to run."""
 
 import re
+from bisect import bisect
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
 
 from stallwise.backends.nvidia import opcodes, sass
 from stallwise.backends.nvidia.binary.accesses import Access, access_of
+from stallwise.backends.nvidia.binary.cubin import Kernel
 from stallwise.backends.nvidia.binary.graph import END, Graph
 from stallwise.backends.nvidia.binary.listing import Listing
-from stallwise.backends.nvidia.meanings import meaning_of
 from stallwise.backends.nvidia.operands import Instruction, Operand
 
 CONDITION_REACH = 400  # rows that are searched for the comparison behind a predicate
@@ -33,15 +34,21 @@ class Block:
 
 
 class Program:
-    def __init__(self, listing: Listing, external_functions: frozenset[str]) -> None:
+    def __init__(self, listing: Listing, kernel: Kernel) -> None:
         self.listing = listing
         self.ops = [sass.decode(text, None) for text in listing.texts]
         parsed = {text: Instruction(text) for text in set(listing.texts)}
         self.instructions = [parsed[text] for text in listing.texts]
+        functions = sorted({self.ops[row].target or 0 for row in listing.callees})
         self.accesses: dict[int, Access] = {
-            row: access for row, op in enumerate(self.ops) if (access := access_of(self.instructions[row], op))
+            row: access
+            for row, op in enumerate(self.ops)
+            if (access := access_of(self.instructions[row], op, bisect(functions, listing.addresses[row])))
         }
-        self._only_asserts = external_functions == {"__assertfail"}
+        self.jump_tables = {
+            row: kernel.jump_tables[at] for row, at in enumerate(listing.addresses) if at in kernel.jump_tables
+        }
+        self._only_asserts = kernel.external_functions == {"__assertfail"}
         self._row_at = {address: row for row, address in enumerate(listing.addresses)}
         ends = [row for row, each in enumerate(self.instructions) if each.name in _ENDINGS]
         leaders = {0, len(self.ops), *(row + 1 for row in ends), *(top for row in ends for top in self._targets(row))}
@@ -54,7 +61,7 @@ class Program:
         self.graph = Graph([block.successors for block in self.blocks], [0, *callees])
 
     def _targets(self, row: int) -> list[int]:
-        addresses = self.listing.jump_tables.get(row, [self.ops[row].target])
+        addresses = self.jump_tables.get(row, [self.ops[row].target])
         return [self._row_at[address] for address in addresses if address in self._row_at]
 
     def conditions(self, row: int) -> list[Operand]:
@@ -143,51 +150,3 @@ class Program:
     def strange_rows(self) -> list[int]:
         known = opcodes.KINDS.keys() | opcodes.INERT
         return [row for row, each in enumerate(self.instructions) if each.name not in known]
-
-
-class Slice:
-    """Nothing else is evaluated, which leaves out nearly all of a kernel's arithmetic."""
-
-    def __init__(self, program: Program, assumed: set[int]) -> None:
-        self._program, self._assumed = program, assumed
-        self.rows: set[int] = set()
-        self.needed: list[frozenset[str]] = [frozenset()] * len(program.blocks)  # on entry to each block
-        graph, returned = program.graph, frozenset[str]()
-        in_subroutine = graph.reached(graph.entries[1:])
-        changed = True
-        while changed:
-            changed = False
-            for number in reversed(graph.order):
-                block = program.blocks[number]
-                after = set().union(*(self.needed[each] for each in block.successors if each != END))
-                if block.callee is not None:
-                    changed |= not after <= returned
-                    returned |= after
-                    after |= self.needed[block.callee]
-                if END in block.successors and number in in_subroutine:
-                    after |= returned
-                needed = self._before(block, after)
-                changed |= needed != self.needed[number]
-                self.needed[number] = needed
-
-    def _before(self, block: Block, needed: set[str]) -> frozenset[str]:
-        program = self._program
-        for row in reversed(block.rows):
-            access, writes, conditions = program.accesses.get(row), program.writes(row), program.conditions(row)
-            wanted = not needed.isdisjoint(writes)
-            needed -= set() if conditions else writes
-            if wanted and (access.slots if access else meaning_of(program.instructions[row])):
-                self.rows.add(row)
-                needed |= self._reads(row)
-            needed |= {each.text for each in conditions} | (access.needs if access else set())
-            if row in program.listing.jump_tables:
-                needed |= program.ops[row].reads
-        return frozenset(needed)
-
-    def _reads(self, row: int) -> set[str]:
-        op, instruction = self._program.ops[row], self._program.instructions[row]
-        if (access := self._program.accesses.get(row)) and op.kind == "load":
-            return set(access.slots)
-        if instruction.name == "FCHK" or (row in self._assumed and instruction.name in ("FSETP", "DSETP")):
-            return {each.text for each in instruction.flags}
-        return set(op.reads)

@@ -71,7 +71,7 @@ class _Derived:
     @cached_property
     def _program(self) -> Program:
         kernel = self._launch.kernel
-        return Program(disassemble(self.cubin, kernel, self.symbol), kernel.external_functions)
+        return Program(disassemble(self.cubin, kernel, self.symbol), kernel)
 
     @cached_property
     def _counts(self) -> Counts:

@@ -132,8 +132,8 @@ def test_pointers_are_followed_through_spills(count):
     assert (spilled.counters.registers_per_thread, spilled.counters.distinct_read_bytes) == (24, 24 * 32_000 * 4)
 
 
-def test_lanes_go_through_a_jump_table(compiled):
-    cases = Counted(compiled.launch_file("cases", 16, 256, X))
+def test_lanes_go_through_a_jump_table(count):
+    cases = count("cases", 16, 256, X)
     assert cases.lanes("store") == 256 * sum(1 + case % 3 for case in range(14))
     assert not cases.counters.underived
 
