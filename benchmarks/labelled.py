@@ -10,7 +10,7 @@ from stallwise.analysis.launches.selection import select
 from stallwise.profiles.merge import read_profile
 
 DATA = Path(__file__).parent.parent / "tests/data"
-BUNDLED = ("zoo", "pairs", "structure")
+BUNDLED = ("zoo", "pairs", "structure", "unseen")
 
 
 @dataclass

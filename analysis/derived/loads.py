@@ -100,11 +100,14 @@ class Loads:
         return np.asarray(runs / max(runs.sum(), 1) * us / 1e6 * launch.clock_mhz / timing.MATRIX_CLOCK_KEEPS)
 
     def _atomic_cycles(self) -> Floats:
-        """Requests to one line are served in turn, and so are the lanes of a request that share an address."""
+        """Requests to one sector are served in turn, and so are the lanes of a request that share an address.
+
+        Sectors share L2's slices unevenly, so the number that are served side by side grows only as their root.
+        """
         launch = self.launch
-        turns = (launch.column("lines") + launch.column("same_address_lanes")) * self.atomics
-        lines = launch.column("footprint_bytes")[self.atomics].sum() / (hardware.SECTORS_PER_LINE * self.sector_bytes)
-        return np.asarray(turns * timing.ATOMIC_CYCLES / np.clip(lines, 1, timing.ATOMIC_LINES))
+        turns = (launch.column("global_sectors") + launch.column("same_address_lanes")) * self.atomics
+        sectors = launch.column("footprint_bytes")[self.atomics].sum() / self.sector_bytes
+        return np.asarray(turns * timing.ATOMIC_CYCLES / np.clip(np.sqrt(sectors), 1, timing.ATOMIC_SECTORS))
 
     def _l1_cycles(self) -> Floats:
         """A request takes a pass for each line, and L1 another to fill it. Even one without lanes takes a turn."""

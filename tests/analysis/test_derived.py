@@ -4,6 +4,7 @@ import json
 import shutil
 
 import pytest
+from support.binaries import Compiled
 
 import stallwise
 from stallwise.analysis.diagnosis import diagnose
@@ -73,6 +74,16 @@ def test_data_that_fits_in_l2_is_never_at_the_memory_roof(changed, duration_us, 
     subject = subject_of(path)
     assert subject.counters.read_bytes == (read_bytes and pytest.approx(read_bytes, rel=0.001))
     assert diagnose(subject).roof is None
+
+
+def test_atomics_contend_on_a_few_sectors_and_not_on_many(nvcc, tmp_path):
+    compiled = Compiled(nvcc, "sm_90", tmp_path)
+    few, many = (
+        diagnose(subject_of(compiled.launch_file("column_sums", 1 << 17, 256, None, None, columns, duration_us=us)))
+        for columns, us in ((128, 1200), (1 << 25, 140))
+    )
+    assert few.findings[0].cause == "atomic_contention"
+    assert "atomic_contention" not in [each.cause for each in many.findings]
 
 
 def test_every_tool_says_that_the_counts_are_derived(pairs, tmp_path):

@@ -33,5 +33,5 @@ L2_REQUEST_CYCLES = 1.4  # however little of a line it is for
 L2_PARTIAL_WRITE_CYCLES = 1.6  # to merge a sector that is written in part
 L2_HOLDS = 0.6  # of its size; each half keeps its own copy of what both read
 ATOMIC_CYCLES = 3.5  # between two lanes' atomics on one address
-ATOMIC_LINES = 64  # that L2 updates side by side
+ATOMIC_SECTORS = 256  # the most that L2 updates side by side
 QUEUE_SHARPNESS = 6  # the time that latency does not explain goes to the units as this power of their loads

@@ -138,6 +138,8 @@ KERNEL asserted(const int* x, int* y) {
   y[INDEX] = value;
 }
 
+KERNEL column_sums(const float* x, float* sums, int columns) { atomicAdd(&sums[INDEX % columns], x[INDEX]); }
+
 KERNEL gather(const float* x, const int* index, float* y) { y[INDEX] = x[index[INDEX]]; }
 
 KERNEL ragged(const float* x, const int* lengths, float* y) {
