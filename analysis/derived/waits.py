@@ -136,7 +136,7 @@ class Waits:
 
         def with_queues(scale: float) -> tuple[Stalls, float]:
             found, empty = self._with_stragglers(
-                {kind: alone.get(kind, 0) + scale * queued[kind] for kind in {*alone, *queued}}
+                {kind: alone.get(kind, 0) + scale * queued[kind] for kind in alone | queued}
             )
             return found, empty + gaps + scale * pull(starts / cycles)
 

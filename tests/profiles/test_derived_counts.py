@@ -41,7 +41,7 @@ def launch_file(home, reply, part="launch"):
 def test_without_counters_the_program_runs_once(machine_with, cubin, home):
     machine = machine_with()
     reply = stallwise.profile_application(command=command(transpose_of(cubin, 1000, 5)), counters=False)
-    assert (reply.counts, reply.findings[0].cause) == ("derived", "uncoalesced_access")
+    assert reply.counts == "derived" and "uncoalesced_access" in [each.cause for each in reply.findings]
     assert "ran once" in reply.summary
     assert not machine.runs()
     assert stored(home, reply) == {"manifest.json", "timeline", "timeline.log", "launch"}

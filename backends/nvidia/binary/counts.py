@@ -44,6 +44,7 @@ class Counts:
     most_executions: Values  # where they are unknown, the most that they can be
     unknown: list[str]
     busiest_block: float
+    calls_out: float  # how often it calls code that is not in the listing
 
 
 class _Sampled:
@@ -176,4 +177,5 @@ def count(program: Program, launch: Launch, allocations: list[tuple[int, int]]) 
         _most_executions(program, sampled.evaluation, executions),
         _what_is_unknown(program, sampled.evaluation, executions),
         float(in_blocks.max() / np.average(in_blocks, weights=sampled.sample.weights)),
+        sum(executions[block.rows[-1]] for block in program.blocks if block.opaque),
     )

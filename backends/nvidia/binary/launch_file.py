@@ -19,6 +19,7 @@ from stallwise.schemas.units import clip
 NAME = "launch.json"
 MAX_BYTES = 1 << 20
 MAX_BLOCK_THREADS = 1024
+LONGEST_US = 24 * 3600e6
 _KEYS = re.compile(rb'"(binary|kernel|grid|block|arguments)"\s*:', re.IGNORECASE)
 _OWN_KEYS = re.compile(rb'"(binary|arguments)"\s*:', re.IGNORECASE)
 _OPENING = re.compile(rb"(\xef\xbb\xbf)?\s*[{`/#]")
@@ -61,7 +62,7 @@ class LaunchFile(BaseModel):
     dynamic_shared_bytes: _Bytes | None = None
     arguments: str | list[bool | int | float | str | None]
     allocations: list[tuple[_Bytes, _Bytes]] | None = None
-    duration_us: float | None = Field(None, gt=0)
+    duration_us: float | None = Field(None, gt=0, lt=LONGEST_US)
     device: Device | None = None  # as the collector saw it
 
 

@@ -17,6 +17,7 @@ CONDITION_REACH = 400  # rows that are searched for the comparison behind a pred
 
 _ENDINGS = ("BRA", "JMP", "BRX", "BRXU", "JMX", "JMXU", "CALL", "RET", "EXIT", "KILL", "BPT")
 _SLOW_PATH = re.compile(r"slowpath|mediumpath|_f64_full|_(div|rem)_[su]64")
+_MODULE_ADDRESSES = "c[0x4]"
 _CALL_CLOBBERS = frozenset({"R0", *(f"R{number}" for number in range(3, 16)), *(f"P{number}" for number in range(7))})
 
 
@@ -89,8 +90,16 @@ class Program:
         last = self.blocks[block].rows[-1]
         if block == END or self.conditions(last):
             return False
-        fails = self._only_asserts and self.instructions[last].name == "CALL" and self.blocks[block].opaque
-        return bool(fails or self.instructions[last].name == "BPT" or last in self.slow_calls)
+        return self._fails_assertion(block) or self.instructions[last].name == "BPT" or last in self.slow_calls
+
+    def _fails_assertion(self, block: int) -> bool:
+        """An outside function's address is a constant of the module, which a pointer of the program's own is not."""
+        rows = self.blocks[block].rows
+        if not (self._only_asserts and self.instructions[rows[-1]].name == "CALL" and self.blocks[block].opaque):
+            return False
+        target = self.ops[rows[-1]].reads
+        loaded = (self.listing.texts[row] for row in reversed(rows) if self.ops[row].writes & target)
+        return not target or _MODULE_ADDRESSES in next(loaded, "")
 
     def _drop_paths_not_taken(self) -> None:
         for block in self.blocks:

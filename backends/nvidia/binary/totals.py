@@ -50,12 +50,18 @@ def totals(launch: Launch, counts: Counts, code: Disassembly) -> Counters:
     instructions = _sum(columns["executions"], runs)
     lanes = ratio(columns["lanes"][counted].sum(), columns["executions"][counted].sum())
     declared = max(kernel.shared_bytes - RESERVED_SHARED_BYTES * kernel.includes_reserved_shared, 0)
-    return Counters(
+    of_the_launch = Counters(
         derived=True,
         underived=counts.unknown + ["the size of its matrix products"] * bool(unsized_products and all_work),
         registers_per_thread=kernel.registers,
         shared_bytes_per_block=declared + launch.dynamic_shared_bytes,
         scratch_bytes_per_thread=kernel.stack_bytes,
+        waves=(waves := prod(launch.grid) * launch.warps_per_block),
+    )
+    if counts.calls_out > NEGLIGIBLE * waves:  # as a lone printf is not
+        return of_the_launch
+    return Counters(
+        **of_the_launch.model_dump(exclude_defaults=True),
         distinct_read_bytes=in_sectors("footprint_bytes", loads | atomics),
         written_bytes=in_sectors("footprint_bytes", stores | atomics),
         load_efficiency_pct=efficiency_pct(loads),
@@ -65,7 +71,6 @@ def totals(launch: Launch, counts: Counts, code: Disassembly) -> Counters:
         shared_passes=passes,
         shared_conflict_passes=None if passes is None or ideal is None else passes - ideal,
         work=work if all_work and not unsized_products else None,
-        waves=prod(launch.grid) * launch.warps_per_block,
         instructions=instructions,
         most_instructions=float(runs.sum()) if np.isfinite(runs.sum()) else None,
         active_lanes=instructions and lanes,

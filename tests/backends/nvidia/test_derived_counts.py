@@ -162,6 +162,12 @@ def test_a_branch_on_data_makes_unknown_only_what_it_governs(count):
     assert ragged.lanes("store") == MILLION
 
 
+def test_a_call_through_a_pointer_leaves_the_totals_unknown(count):
+    counters = count("indirect", 16, 256, X, Y).counters
+    assert (counters.instructions, counters.work, counters.read_bytes) == (None, None, None)
+    assert counters.underived[0].startswith("a call of a function outside the kernel")
+
+
 def test_a_loop_that_never_ends_is_given_up(count, monkeypatch):
     for module in (evaluation, counts):
         monkeypatch.setattr(module, "MAX_WORK", 20_000_000)

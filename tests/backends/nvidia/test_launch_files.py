@@ -90,6 +90,7 @@ def test_long_arguments_may_come_first(launch):
         ({"arguments": "00" * 8}, "has 8 bytes. The kernel takes 4 parameters, of 8, 8, 4, 4 bytes"),
         ({"arguments": [None, None, 1]}, "has 3 values"),
         ({"arguments": [None, None, 1 << 40, 1]}, "argument 3, 1099511627776, does not fit its 4 bytes"),
+        ({"duration_us": 1e300}, "`duration_us` is wrong"),
         ({"duration_us": -1}, "`duration_us` is wrong"),
         ({"duration_us": None, "duration_ms": 1}, "Call it 'duration_us'"),
         ({"gpu": "A100"}, "is for sm_90, which cannot run on A100"),

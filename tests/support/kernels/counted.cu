@@ -140,6 +140,12 @@ KERNEL asserted(const int* x, int* y) {
 
 KERNEL column_sums(const float* x, float* sums, int columns) { atomicAdd(&sums[INDEX % columns], x[INDEX]); }
 
+KERNEL indirect(float* x, float (*function)(float)) {
+  float value = x[INDEX];
+  if (function) value = function(value);
+  x[INDEX] = value;
+}
+
 KERNEL gather(const float* x, const int* index, float* y) { y[INDEX] = x[index[INDEX]]; }
 
 KERNEL ragged(const float* x, const int* lengths, float* y) {
