@@ -123,7 +123,7 @@ class Cubin:
             for attribute, value in self._attributes(".nv.info")
             if attribute in (_REGISTERS, _STACK) and struct.unpack("<II", value)[0] == symbol
         }
-        base, parameters, jump_tables = 0, {}, {}
+        base, parameters, jump_tables = 0, {}, dict[int, list[int]]()
         for attribute, value in self._attributes(f".nv.info.{name}"):
             if attribute == _PARAMETER_BANK:
                 base = struct.unpack("<IHH", value)[1]
