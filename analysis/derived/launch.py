@@ -101,7 +101,7 @@ class DerivedLaunch:
     def busy_units(self) -> float:
         """The share that has work, on average. The launch lasts as long as its fullest unit, and its longest block."""
         each = self.blocks / self.units
-        return min(each / math.ceil(each), max(each, 1) * min(each, 1) / self.derivation.busiest_block, 1)
+        return min(each / math.ceil(each), each / self.derivation.busiest_block, 1)
 
     @property
     def l1_bytes(self) -> float:

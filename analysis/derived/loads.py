@@ -139,7 +139,8 @@ class Loads:
         }
         return found | {pipe: self._pipe_cycles(pipe) for pipe in (*timing.LANES_PER_CYCLE, "matrix")}
 
-    def _outruns_dram(self, time_us: float | None) -> bool:
+    def _outruns_dram(self) -> bool:
+        time_us = self.launch.time_us
         pct = 100 * self.cycles["dram"].sum() / (time_us * self.launch.clock_mhz) if time_us else 0
         return bool(self.launch.is_known and self._fits_l2 and pct > OVER_PEAK_PCT)
 
@@ -152,14 +153,14 @@ class Loads:
         if not (self._fits_l2 and self.launch.time_us):
             return []
         size = f"The launch's {self.dram_bytes.sum() / 1e6:.3g} MB fit in L2"
-        if self._outruns_dram(self.launch.time_us):
+        if self._outruns_dram():
             return [
                 f"{size}, and it moves them faster than DRAM could. So the cache was warm, and DRAM bytes are unknown."
             ]
         return [f"{size}. If the cache was warm, DRAM served fewer, so the memory roof cannot be judged."]
 
     def traffic(self) -> dict[str, object]:
-        counters, cold = self.launch.counters, not self._outruns_dram(self.launch.time_us)
+        counters, cold = self.launch.counters, not self._outruns_dram()
         all_known = counters.global_bytes is not None and counters.local_bytes is not None
         written = float(self.dram_bytes[self._writes].sum())
         read = float(self.dram_bytes[~self._writes | self.atomics].sum())

@@ -3,20 +3,18 @@
 The sum is fitted to what the instruction computes from zeros and ones, and kept if it holds for arbitrary words too.
 """
 
-import re
 from functools import lru_cache
 from math import prod
 
 import numpy as np
 
 from stallwise.backends.nvidia.meanings import evaluate
-from stallwise.backends.nvidia.operands import WORD, Instruction, Unknown, Values, operand, signed
+from stallwise.backends.nvidia.operands import WORD, Instruction, Unknown, Values, address_terms, operand, signed
 from stallwise.schemas.isa import BLOCK_INDICES, UNKNOWN_INDEX, Formula, Sum
 
 MAX_INPUTS = 4
 _CORNERS = np.arange(1 << MAX_INPUTS)
 _ARBITRARY = np.random.default_rng(0).integers(WORD, size=(MAX_INPUTS, 8))
-_ADDRESS = re.compile(r"\[([^][]*)\]$")
 _SPECIAL = dict(zip(("SR_CTAID.X", "SR_CTAID.Y", "SR_CTAID.Z"), BLOCK_INDICES, strict=True))
 _WITHIN_A_BLOCK = ("SR_TID", "SR_LANEID")
 
@@ -61,9 +59,8 @@ class _Probe:
 
 def _address(instruction: Instruction) -> Sum | None:
     """Of an asynchronous copy, which has two, the global one."""
-    places = [found[1] for each in instruction.sources if (found := _ADDRESS.search(each.text))]
-    parts = [operand(part) for part in places[-1].split("+")] if places else []
-    if not parts or not all(each.register or each.number is not None for each in parts):
+    places = instruction.addresses
+    if not places or not (parts := address_terms(places[-1])):
         return None
     return tuple((1, (each.name(),)) if each.register else (each.number or 0, ()) for each in parts if each.number != 0)
 

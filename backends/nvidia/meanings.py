@@ -272,6 +272,11 @@ def _half_constant(x: Sources) -> Results:
     return (high.astype(np.int64) << 16 | low,)
 
 
+def in_warps(values: Values) -> Values:
+    """A row of lanes for each warp."""
+    return values.reshape(-1, len(LANES))
+
+
 def _by_warp(x: Sources, values: Values) -> Values:
     active = x.threads.active()
     return np.broadcast_to(values, active.size).reshape(active.shape)

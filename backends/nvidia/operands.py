@@ -19,6 +19,7 @@ _OPERAND = re.compile(r"(?P<sign>[-~!]?)(?P<absolute>\|?)(?P<body>.*?)\|?(?:\.re
 _REGISTER = re.compile(r"(U?R)(\d{1,3})(?:\.(?:reuse|64|U32|X\d+|SIGN))*")
 _PREDICATE = re.compile(r"U?P[\dT]")
 _CONSTANT = re.compile(r"c\[(0x[0-9a-f]+)\]\[(?:(U?R\d+|U?RZ)\+?)?(-?0x[0-9a-f]+)?\]")
+_BRACKETS = re.compile(r"\[([^][]*)\]$")
 _HEX = re.compile(r"0x[0-9a-f]{1,16}")
 _REAL = re.compile(r"\+?(\d[\d.]*(?:e[-+]\d+)?|INF|[QS]NAN)")
 _ZEROS = ("RZ", "URZ", "SRZ")
@@ -111,6 +112,12 @@ def operand(text: str) -> Operand:
     return plain._replace(number=0) if body.partition(".")[0] in _ZEROS else plain
 
 
+def address_terms(address: str) -> list[Operand]:
+    """The registers and numbers that an address adds up. Empty if it holds anything else."""
+    parts = [operand(part) for part in address.split("+")]
+    return parts if all(each.register or each.number is not None for each in parts) else []
+
+
 def signed(words: Values) -> Values:
     return (words ^ SIGN) - SIGN
 
@@ -136,6 +143,11 @@ class Instruction:
     @cached_property
     def flags(self) -> list[Operand]:
         return [each for each in self.sources if each.is_predicate]
+
+    @property
+    def addresses(self) -> list[str]:
+        """What stands in the last brackets of each source that has some."""
+        return [found[1] for each in self.sources if (found := _BRACKETS.search(each.text))]
 
 
 class Sources:

@@ -15,8 +15,8 @@ from stallwise.backends.nvidia.operands import (
     Operand,
     Threads,
     Values,
+    address_terms,
     one,
-    operand,
 )
 from stallwise.schemas.isa import Op, Space
 
@@ -25,7 +25,6 @@ MATRIX_ROW_BYTES, MATRIX_ROWS = 16, 8
 STACK_POINTER = "R1"
 _SHARED_SECTOR_BITS = 13
 _NOWHERE = np.iinfo(np.int64).max  # the address of a lane that takes no part, which sorts last
-_BRACKETS = re.compile(r"\[([^][]*)\]$")
 _SCALE = re.compile(r"\.X(\d+)")
 _TENSOR_MEMORY = ("LDTM", "LDT", "STTM", "STT")
 
@@ -70,8 +69,7 @@ class Access:
 
 
 def _place(text: str, space: Space, is_long: bool) -> Place | None:
-    parts = [operand(part) for part in text.split("+")]
-    if not all(each.register or each.number is not None for each in parts):
+    if not (parts := address_terms(text)):
         return None
     terms = []
     for each in parts:
@@ -86,7 +84,7 @@ def access_of(instruction: Instruction, op: Op, function: int) -> Access | None:
     if op.space in (None, "constant") or instruction.name in _TENSOR_MEMORY:
         return None
     assert op.space
-    texts = [found[1] for each in instruction.sources if (found := _BRACKETS.search(each.text))]
+    texts = instruction.addresses
     spaces: list[Space] = ["shared", "global"] if instruction.name == "LDGSTS" else [op.space]
     places = [_place(text, space, space in ("global", "generic")) for text, space in zip(texts, spaces, strict=False)]
     if not op.access_bytes or len(places) != len(spaces) or None in places:

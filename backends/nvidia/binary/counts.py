@@ -90,9 +90,11 @@ def _sampled(plan: Plan, launch: Launch) -> _Sampled:
     return _Sampled(plan, launch, many) if differ and many > evaluated else few
 
 
-def _footprint(program: Program, launch: Launch, sampled: _Sampled, allocations: list[tuple[int, int]]) -> Footprint:
+def _footprint(
+    program: Program, launch: Launch, sampled: _Sampled, executions: Values, allocations: list[tuple[int, int]]
+) -> Footprint:
     around = [program.graph.loops_around[block] for block in program.block_of]
-    executions, warps = sampled.total("executions"), prod(launch.grid) * launch.warps_per_block
+    warps = prod(launch.grid) * launch.warps_per_block
     outer_trips = [executions[program.blocks[heads[-2]].rows[0]] / warps if len(heads) > 1 else 1 for heads in around]
     return Footprint(
         sampled.evaluation.touched,
@@ -145,10 +147,8 @@ def _operand_passes(instruction: Instruction) -> float:
 def count(program: Program, launch: Launch, allocations: list[tuple[int, int]]) -> Counts:
     sampled = _sampled(Plan(program), launch)
     unknown, executions = sampled.evaluation.unknown, sampled.total("executions")
-    loads, stores = (
-        [row for row in program.accesses if program.ops[row].kind in (kind, "atomic")] for kind in ("load", "store")
-    )
-    stores = [row for row in stores if program.ops[row].kind != "atomic"]
+    loads = [row for row in program.accesses if program.ops[row].kind in ("load", "atomic")]
+    stores = [row for row in program.accesses if program.ops[row].kind == "store"]
     columns = {
         "executions": executions.copy(),
         "lanes": sampled.total("lanes") - sampled.total("idle_lanes"),
@@ -156,7 +156,7 @@ def count(program: Program, launch: Launch, allocations: list[tuple[int, int]]) 
         "slowest_requests": sampled.slowest_requests(),
         **{name: sampled.total(name) for name in _BY_SPACE["generic"]},
         **{name: np.zeros(len(executions)) for name in _FOOTPRINT},
-        **_footprint(program, launch, sampled, allocations).columns([loads, stores]),
+        **_footprint(program, launch, sampled, executions, allocations).columns([loads, stores]),
     }
     operand_passes = columns["requests"] * [_operand_passes(each) for each in program.instructions]
     columns["shared_passes"] = np.maximum(columns["shared_passes"], sampled.total("copy_passes")) + operand_passes
@@ -169,8 +169,9 @@ def count(program: Program, launch: Launch, allocations: list[tuple[int, int]]) 
         for name in _BY_SPACE[space] + (_FOOTPRINT if space in ("global", "generic") else ()):
             columns[name][row] = np.nan
     columns["lanes"][list(unknown.guards)] = np.nan
+    unknown_rows = program.rows_of(unknown.blocks)
     for values in columns.values():
-        values[program.rows_of(unknown.blocks)] = np.nan
+        values[unknown_rows] = np.nan
     in_blocks = sampled.by_block("executions").sum(axis=0)
     return Counts(
         columns,

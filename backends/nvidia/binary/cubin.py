@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from stallwise.backends.nvidia.launches import INSTRUCTION_BYTES
 from stallwise.schemas.errors import DamagedError, InputError
 from stallwise.schemas.units import clip, first_few
 
 MAX_CUBIN_BYTES = 512 << 20
 MAX_INSTRUCTIONS = 100_000
-INSTRUCTION_BYTES = 16
 COPY_AGAIN = "Copy it again, as a binary file, or build it with nvcc -cubin."
 
 _HEADER = struct.Struct("<4s4xB9xH20xQI6xHHH")  # magic, ABI, machine, section table, flags, entry size, count, names
@@ -79,8 +79,8 @@ class Cubin:
             raise self.damaged() from None
         self.arch = f"sm_{flags >> 8 * (abi >= _NEW_ABI) & 0xFF}"
 
-    def damaged(self, why: str = "") -> DamagedError:
-        return DamagedError(f"{self.path} is damaged or cut short{why}. {COPY_AGAIN}")
+    def damaged(self) -> DamagedError:
+        return DamagedError(f"{self.path} is damaged or cut short. {COPY_AGAIN}")
 
     def _text(self, start: int) -> str:
         return self._data[start : self._data.index(0, start)].decode(errors="replace")

@@ -19,7 +19,7 @@ from stallwise.backends.nvidia.binary.skipping import Loop
 from stallwise.backends.nvidia.binary.slicing import Slice
 from stallwise.backends.nvidia.binary.slow_paths import OrdinarySources, assumed_comparisons
 from stallwise.backends.nvidia.binary.tally import Tally
-from stallwise.backends.nvidia.meanings import LANES, evaluate
+from stallwise.backends.nvidia.meanings import LANES, evaluate, in_warps
 from stallwise.backends.nvidia.operands import WORD_BITS, Operand, Sources, Unknown, Values, signed
 from stallwise.schemas.isa import Space
 
@@ -127,7 +127,7 @@ class Evaluation:
     ) -> list[tuple[int, Values]]:
         """Returns where the threads go next."""
         block, registers = self._program.blocks[number], self._registers
-        lanes = _by_warp(threads).sum(axis=1)
+        lanes = in_warps(threads).sum(axis=1)
         self.tally.add(block.rows, {"executions": lanes > 0, "lanes": lanes})
         acting: Values | None = threads
         for forgets, row in self._plan.steps(number):
@@ -212,14 +212,14 @@ class Evaluation:
             registers.forget(program.writes(row), threads)
             return
         if acting is not threads:
-            lanes, all_lanes = _by_warp(acting).sum(axis=1), _by_warp(threads).sum(axis=1)
+            lanes, all_lanes = in_warps(acting).sum(axis=1), in_warps(threads).sum(axis=1)
             self.tally.add(row, {"idle_lanes": all_lanes - lanes, "idle_executions": (all_lanes > 0) & (lanes == 0)})
             if not lanes.any():
                 return
         results: dict[str, Value] = {}
         if access := program.accesses.get(row):
             self._count_access(row, access, acting)
-            results = self._through_stack(row, access, acting) if row in self._plan.slice.rows else {}
+            results = self._through_stack(row, access) if row in self._plan.slice.rows else {}
         elif row in self._plan.slice.rows:
             sources = OrdinarySources if row in self._plan.assumed else Sources
             found = evaluate(program.instructions[row], registers, sources)
@@ -229,7 +229,7 @@ class Evaluation:
         for name in writes & results.keys():
             registers.write(name, results[name], where)
 
-    def _through_stack(self, row: int, access: Access, threads: Values) -> dict[str, Value]:
+    def _through_stack(self, row: int, access: Access) -> dict[str, Value]:
         instruction, values = self._program.instructions[row], self._registers.values
         held = instruction.results[0] if instruction.results else instruction.sources[-1]
         if not held.register:
@@ -271,14 +271,14 @@ class Evaluation:
             if not own.any():
                 continue
             if space == "global":
-                self.touched.add(row, addresses, own, access.size)
+                self.touched.add(row, addresses, own)
             self.tally.add(row, self._costs_of(row, access, space, addresses, own))
 
     def _costs_of(
         self, row: int, access: Access, space: Space, addresses: Values, threads: Values
     ) -> dict[str, Values]:
         kind, matrix = self._program.ops[row].kind, self._program.instructions[row].name in ("LDSM", "STSM")
-        arguments = _by_warp(addresses), _by_warp(threads) & (access.lanes > LANES), access.size
+        arguments = in_warps(addresses), in_warps(threads) & (access.lanes > LANES), access.size
         if space == "shared":
             return shared_costs(*arguments, "store" if len(access.places) > 1 else kind, matrix)
         if space == "local":
@@ -286,8 +286,4 @@ class Evaluation:
         if len(access.places) == 1 or "BYPASS" not in self._program.instructions[row].modifiers:
             return global_costs(*arguments)
         targets = np.broadcast_to(access.places[0].base(self._registers) + access.places[0].offset, len(threads))
-        return global_costs(*arguments) | copy_costs(arguments[0], _by_warp(targets), arguments[1])
-
-
-def _by_warp(values: Values) -> Values:
-    return values.reshape(-1, len(LANES))
+        return global_costs(*arguments) | copy_costs(arguments[0], in_warps(targets), arguments[1])

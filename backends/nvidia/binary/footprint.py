@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from stallwise.backends.nvidia.binary.accesses import SECTOR_BYTES
+from stallwise.backends.nvidia.meanings import in_warps
 from stallwise.backends.nvidia.operands import Values
 
 MAX_KEPT = 64  # executions of one instruction whose sectors are kept
@@ -34,7 +35,7 @@ class Touched:
     probes: list[int]  # the blocks whose sectors are kept
     rows: dict[int, _Reach] = field(default_factory=dict)
 
-    def add(self, row: int, addresses: Values, threads: Values, size: int) -> None:
+    def add(self, row: int, addresses: Values, threads: Values) -> None:
         sectors, active = (addresses // SECTOR_BYTES).reshape(self.blocks, -1), threads.reshape(self.blocks, -1)
         low = sectors.min(axis=1, where=active, initial=_NOWHERE)
         high = sectors.max(axis=1, where=active, initial=-1) + 1
@@ -42,7 +43,7 @@ class Touched:
         reach.low, reach.high = np.minimum(reach.low, low), np.maximum(reach.high, high)
         if len(reach.kept) < MAX_KEPT:
             tags = np.arange(len(self.probes))[:, None] << _PROBE_SHIFT
-            warps = np.sort(np.where(active[self.probes], sectors[self.probes] | tags, -1).reshape(-1, 32), axis=1)
+            warps = np.sort(in_warps(np.where(active[self.probes], sectors[self.probes] | tags, -1)), axis=1)
             reach.kept.append(warps[np.diff(warps, axis=1, prepend=-1) > 0])
             reach.requested += len(reach.kept[-1])
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from stallwise.backends.nvidia.binary.registers import Registers, Value
 from stallwise.backends.nvidia.binary.tally import Repeat, Tally
-from stallwise.backends.nvidia.meanings import LANES
+from stallwise.backends.nvidia.meanings import LANES, in_warps
 from stallwise.backends.nvidia.operands import WORD, Values, signed
 
 LONGEST_PERIOD = 8  # trips after which a pipeline's buffers come round again
@@ -80,7 +80,7 @@ class Loop:
                 return False
             elif step.any():
                 steps[name] = step
-        if not (whole := _by_warp(steady).all(axis=1) & _by_warp(threads).any(axis=1)).any():
+        if not (whole := in_warps(steady).all(axis=1) & in_warps(threads).any(axis=1)).any():
             return False
         periods = np.where(whole, self._room(first, middle, last), 0)
         if periods.max() < 2:
@@ -107,11 +107,7 @@ class Loop:
         if self._evaluated > PATIENCE:
             changes = np.maximum(changes, ends // SAMPLES + PATIENCE)
         room = np.where(ends < _NEVER, np.minimum(np.minimum(ends, carries), changes) - 2, 0)
-        return np.asarray(np.maximum(_by_warp(np.where(last.threads, room, _NEVER)).min(axis=1), 0))
-
-
-def _by_warp(values: Values) -> Values:
-    return values.reshape(-1, len(LANES))
+        return np.asarray(np.maximum(in_warps(np.where(last.threads, room, _NEVER)).min(axis=1), 0))
 
 
 def _step(first: Value | None, middle: Value | None, last: Value) -> tuple[Values, Values]:

@@ -1,6 +1,5 @@
 """The text of a kernel's source files, which are kept beside its cubin because the user will soon edit them."""
 
-import io
 import os
 import shutil
 from collections import Counter
@@ -9,14 +8,13 @@ from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
 from elftools.common.exceptions import ELFError
-from elftools.common.utils import struct_parse
-from elftools.dwarf.structs import DWARFStructs
+from elftools.construct import ConstructError
 
 from stallwise.backends.nvidia.binary.cubin import Cubin
+from stallwise.backends.nvidia.report import line_table
 
 MAX_FILES = 64
 MAX_FILE_BYTES = 1 << 20
-_LENGTH_BYTES = 4
 
 
 def _by_name(files: Iterable[str]) -> dict[str, str]:
@@ -31,15 +29,9 @@ def _is_small_file(path: Path) -> bool:
 
 
 def _named_files(cubin: Cubin) -> Iterator[str]:
-    tables, layout = io.BytesIO(cubin.line_tables), DWARFStructs(little_endian=True, dwarf_format=32, address_size=8)
-    with suppress(ELFError, IndexError):
-        while (start := tables.tell()) < len(tables.getbuffer()):
-            header = struct_parse(layout.Dwarf_lineprog_header, tables)
-            folders = [b"", *header["include_directory"]]
-            yield from (
-                os.fsdecode(os.path.join(folders[each["dir_index"]], each["name"])) for each in header["file_entry"]
-            )
-            tables.seek(start + _LENGTH_BYTES + header["unit_length"])
+    with suppress(ConstructError, ELFError, IndexError):
+        for header, _ in line_table.headers(cubin.line_tables):
+            yield from map(os.fsdecode, line_table.paths_in(header))
 
 
 def keep_sources(cubin: Path, cwd: Path) -> None:

@@ -2,6 +2,7 @@
 
 import io
 import posixpath
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from elftools.dwarf.structs import DWARFStructs
@@ -21,27 +22,34 @@ class LineRow(NamedTuple):
     chain: tuple[Frame, ...]  # innermost first
 
 
-def read_sequence(table: bytes, address_at: int) -> list[LineRow]:
-    """The rows of the sequence whose first address stands at this offset of `.debug_line`."""
+def headers(table: bytes) -> Iterator[tuple[Any, int]]:
+    """Each unit's header and the offset of its end. Reading past the last raises `ConstructError`."""
     stream = io.BytesIO(table)
     header_format = DWARFStructs(little_endian=True, dwarf_format=32, address_size=8).Dwarf_lineprog_header
     while True:
         start = stream.tell()
         header = header_format.parse_stream(stream)
         end = start + 4 + header["unit_length"]
-        if address_at < end:
-            break
+        yield header, end
         stream.seek(end)
+
+
+def paths_in(header: Any) -> Iterator[bytes]:
+    folders = [b"", *header["include_directory"]]
+    return (posixpath.join(folders[entry.dir_index], entry.name) for entry in header["file_entry"])
+
+
+def read_sequence(table: bytes, address_at: int) -> list[LineRow]:
+    """The rows of the sequence whose first address stands at this offset of `.debug_line`."""
+    header, end = next((header, end) for header, end in headers(table) if address_at < end)
     return _Sequence(header, io.BytesIO(table[address_at - _SET_ADDRESS_BYTES : end])).run()
 
 
 class _Sequence:
     def __init__(self, header: Any, program: io.BytesIO) -> None:
         self._header, self._program = header, program
-        folders = [b"", *header["include_directory"]]
-        paths = (posixpath.join(folders[entry.dir_index], entry.name) for entry in header["file_entry"])
         self._files = {
-            number: posixpath.normpath(path).decode(errors="replace") for number, path in enumerate(paths, 1)
+            number: posixpath.normpath(path).decode(errors="replace") for number, path in enumerate(paths_in(header), 1)
         }
         self._rows: list[LineRow] = []
         self._address, self._file, self._line, self._call = 0, 1, 1, 0
